@@ -1,0 +1,1 @@
+"""The built-in checks, one subject a file. They are a plugin like any other, written on `envdoctor.api` alone."""

@@ -1,0 +1,45 @@
+"""All that the author of a check or a probe imports. docs/writing-a-check.md is the guide."""
+
+# ruff: noqa: F403
+from envdoctor.model.fact import Component as Component
+from envdoctor.model.fact import Components as Components
+from envdoctor.model.fact import Fact as Fact
+from envdoctor.model.fact import How as How
+from envdoctor.model.fact import Level as Level
+from envdoctor.model.fact import Unavailable as Unavailable
+from envdoctor.model.facts import *
+from envdoctor.model.finding import Action as Action
+from envdoctor.model.finding import Category as Category
+from envdoctor.model.finding import Outcome as Outcome
+from envdoctor.model.finding import Status as Status
+from envdoctor.model.finding import fail as fail
+from envdoctor.model.finding import info as info
+from envdoctor.model.finding import ok as ok
+from envdoctor.model.finding import skip as skip
+from envdoctor.model.finding import unfinished as unfinished
+from envdoctor.model.finding import warn as warn
+from envdoctor.model.known_good import *
+from envdoctor.model.policy import Policy as Policy
+from envdoctor.model.step import Ending as Ending
+from envdoctor.model.step import Step as Step
+from envdoctor.model.step_outcome import step_evidence as step_evidence
+from envdoctor.model.step_outcome import step_problem as step_problem
+from envdoctor.model.versions import numbers as numbers
+from envdoctor.model.versions import same_release as same_release
+from envdoctor.model.wiring import check as check
+from envdoctor.model.wiring import collector as collector
+from envdoctor.model.wiring import probe as probe
+from envdoctor.probes.lab import Lab as Lab
+from envdoctor.sources.filesystem import Target as Target
+from envdoctor.util.errors import did_you_mean as did_you_mean
+from envdoctor.util.shell import command as command
+from envdoctor.util.shell import commented as commented
+from envdoctor.util.shell import export as export
+from envdoctor.util.shell import prepend_to_path as prepend_to_path
+from envdoctor.util.shell import set_path as set_path
+from envdoctor.util.shell import unset as unset
+from envdoctor.util.text import count as count
+from envdoctor.util.text import listed as listed
+from envdoctor.util.text import shorten as shorten
+from envdoctor.util.text import size as size
+from envdoctor.util.text import table as table

@@ -1,0 +1,48 @@
+"""Puts the commands together."""
+
+import importlib
+import importlib.util
+from typing import Annotated
+
+import typer
+
+from envdoctor import __version__
+
+#: Each has a module of its name, whose `command` is a function or a group.
+COMMANDS = ("check", "preflight", "diff", "explain", "snapshot", "images", "checks")
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"envdoctor {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Will this container train on these machines? If not: the cause, the evidence and the fix.
+
+    Exit codes: 0 ready, 1 not ready, 2 bad usage or input, 3 inconclusive.
+    """
+
+
+def build_app(argv: list[str]) -> typer.Typer:
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in argv[:1] if argv and argv[0] in COMMANDS else COMMANDS:
+        if not importlib.util.find_spec(f"envdoctor.cli.{name}"):
+            continue
+        module = importlib.import_module(f"envdoctor.cli.{name}")
+        if isinstance(module.command, typer.Typer):
+            app.add_typer(module.command, name=name)
+        else:
+            app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
+    return app

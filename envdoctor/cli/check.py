@@ -1,0 +1,81 @@
+"""envdoctor check"""
+
+import time
+from dataclasses import replace
+
+import typer
+
+from envdoctor.cli import STARTED
+from envdoctor.cli import options as o
+from envdoctor.cli.output import emit, ensure_writable, new_page
+from envdoctor.engine.assess import assess, examine_baseline
+from envdoctor.engine.examine import examine
+from envdoctor.engine.plugins import load_plugins
+from envdoctor.model.codec import document
+from envdoctor.model.fact import Level
+from envdoctor.report.text import write_report
+from envdoctor.util.progress import on_stderr
+
+
+def command(
+    target: o.TargetArgument = "here",
+    level: o.LevelOption = Level.STANDARD,
+    python: o.Python = None,
+    format: o.GateFormatOption = o.GateFormat.TEXT,
+    output: o.Output = None,
+    verbose: o.Verbose = False,
+    only: o.Only = None,
+    skip: o.Skip = None,
+    fail_on: o.FailOn = o.Threshold.FAIL,
+    timeout: o.Timeout = None,
+    baseline: o.Baseline = None,
+    driver: o.Driver = None,
+    gpu: o.GpuOption = None,
+    config: o.Config = None,
+    checks_dirs: o.ChecksDirs = None,
+    images_dirs: o.ImagesDirs = None,
+    nccl_tests: o.NcclTests = None,
+    platform: o.Platform = None,
+    plain_http: o.PlainHttp = False,
+) -> None:
+    """Examine this container, or TARGET, and say whether it will train."""
+    request = o.make_request(
+        target,
+        baseline,
+        level=level,
+        python=python,
+        only=only,
+        skip=skip,
+        fail_on=fail_on,
+        timeout=timeout,
+        baseline=baseline,
+        driver=driver,
+        gpu=gpu,
+        config=config,
+        images_dirs=images_dirs,
+        nccl_tests=nccl_tests,
+        platform=platform,
+        plain_http=plain_http,
+    )
+    ensure_writable(output)
+    plugins = load_plugins(checks_dirs or ())
+    with on_stderr() as progress:
+        expected = examine_baseline(request, plugins, progress)
+        snapshot = examine(target, request, plugins, progress)
+    report = replace(assess(snapshot, request, plugins, expected), seconds=round(time.monotonic() - STARTED, 2))
+
+    if format is o.GateFormat.JSON:
+        emit(document(report), output)
+    elif format is o.GateFormat.MARKDOWN:
+        from envdoctor.report.bug_report import bug_report
+
+        emit(bug_report(report, snapshot), output)
+    elif format is o.GateFormat.JUNIT:
+        from envdoctor.report.junit import junit
+
+        emit(junit({report.target: report.findings}, report.seconds, request.fail_on), output)
+    else:
+        page = new_page(output)
+        write_report(page, report, verbose)
+        emit(str(page), output)
+    raise typer.Exit(report.verdict.exit_code)

@@ -1,0 +1,129 @@
+"""The options that several commands have."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from envdoctor.cli import STARTED
+from envdoctor.model.fact import Level
+from envdoctor.model.finding import Status, Word
+from envdoctor.model.policy import Policy
+from envdoctor.model.request import Request
+from envdoctor.util.clock import Deadline
+from envdoctor.util.errors import InputError
+
+#: The default --timeout for examining this machine. Reading an image takes as long as it takes.
+TIMEOUTS = {Level.STATIC: 60.0, Level.QUICK: 60.0, Level.STANDARD: 180.0, Level.FULL: 600.0}
+
+
+class Format(Word):
+    TEXT = "text"
+    JSON = "json"
+    MARKDOWN = "markdown"
+
+
+class GateFormat(Word):
+    TEXT = "text"
+    JSON = "json"
+    MARKDOWN = "markdown"
+    JUNIT = "junit"
+
+
+class Threshold(Word):
+    FAIL = "fail"
+    WARN = "warn"
+
+
+TARGET_HELP = (
+    "here, a snapshot, a pasted listing, a root folder, a .sqsh or .sif, an image archive, matrix:NAME,"
+    " docker-daemon:REF, docker://REF or an image's name."
+)
+_FORMAT = Option("--format", case_sensitive=False, help="The form of the report.")
+
+TargetArgument = Annotated[str, Argument(metavar="[TARGET]", help=TARGET_HELP)]
+FormatOption = Annotated[Format, _FORMAT]
+GateFormatOption = Annotated[GateFormat, _FORMAT]
+Output = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write there, not to standard output.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Also show what passed, with its evidence.")]
+Python = Annotated[
+    str | None, Option("--python", metavar="PATH", help="The interpreter to examine. Default: python3 on its PATH.")
+]
+LevelOption = Annotated[
+    Level,
+    Option(
+        "--level",
+        case_sensitive=False,
+        help="static: files and settings. quick: NVML and CUDA too. standard: torch, P2P and an allreduce too."
+        " full: bandwidth and file hashes too.",
+    ),
+]
+Only = Annotated[list[str] | None, Option("--only", metavar="IDS", help="Run only these checks: ids or globs.")]
+Skip = Annotated[list[str] | None, Option("--skip", metavar="IDS", help="Leave out these checks: ids or globs.")]
+FailOn = Annotated[Threshold, Option("--fail-on", case_sensitive=False, help="What makes the verdict 'not ready'.")]
+Timeout = Annotated[
+    float | None,
+    Option(
+        "--timeout",
+        metavar="SECONDS",
+        help="For the whole command. Default: 60, 180 at standard, 600 at full; none for reading an image.",
+    ),
+]
+Baseline = Annotated[str | None, Option("--baseline", metavar="TARGET", help="Expect the versions of this target.")]
+Driver = Annotated[str | None, Option("--driver", metavar="VERSION", help="Judge for a machine with this driver.")]
+GpuOption = Annotated[str | None, Option("--gpu", metavar="NAME", help="Judge for a machine with this GPU.")]
+ChecksDirs = Annotated[
+    list[Path] | None,
+    Option("--checks-dir", metavar="DIR", envvar="ENVDOCTOR_CHECKS_DIR", help="A folder of your own checks."),
+]
+ImagesDirs = Annotated[
+    list[Path] | None,
+    Option("--images-dir", metavar="DIR", envvar="ENVDOCTOR_IMAGES_DIR", help="A folder of your own matrix entries."),
+]
+Config = Annotated[
+    Path | None, Option("--config", metavar="FILE", envvar="ENVDOCTOR_CONFIG", help="The site's policy, in TOML.")
+]
+NcclTests = Annotated[Path | None, Option("--nccl-tests", metavar="PATH", help="all_reduce_perf, or its folder.")]
+Platform = Annotated[
+    str | None, Option("--platform", metavar="OS/ARCH", help="Which image of a multi-architecture one to read.")
+]
+PlainHttp = Annotated[bool, Option("--plain-http", help="Talk to the registry without TLS.")]
+
+
+def make_request(
+    *targets: str | None,
+    level: Level = Level.STANDARD,
+    timeout: float | None = None,
+    only: Iterable[str] | None = None,
+    skip: Iterable[str] | None = None,
+    fail_on: Threshold = Threshold.FAIL,
+    config: Path | None = None,
+    images_dirs: Iterable[Path] | None = None,
+    **plain: Any,
+) -> Request:
+    """A `Request` from parsed options. `targets`, all that will be examined, set the default timeout."""
+    if timeout is None:
+        timeout = TIMEOUTS[level] if set(targets) <= {"here", None} else math.inf
+    if not timeout > 0:
+        raise InputError("--timeout must be more than 0 seconds.")
+    policy = Policy()
+    if config:
+        from envdoctor.engine.config import read_policy
+
+        policy = read_policy(config)
+    return Request(
+        level=level,
+        only=_patterns(only),
+        skip=_patterns(skip),
+        fail_on=Status(fail_on.value),
+        deadline=Deadline(STARTED + timeout),
+        policy=policy,
+        images_dirs=tuple(images_dirs or ()),
+        **plain,
+    )
+
+
+def _patterns(values: Iterable[str] | None) -> tuple[str, ...]:
+    return tuple(pattern.lower() for value in values or () for pattern in value.replace(",", " ").split())

@@ -1,0 +1,42 @@
+"""Where a command's answer goes."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TextIO
+
+from envdoctor.report.page import Page
+from envdoctor.util.errors import InputError
+from envdoctor.util.files import write_file
+
+
+def new_page(output: Path | None, stream: TextIO | None = None) -> Page:
+    """A page as wide as the terminal and in colour, if it goes to one."""
+    stream = stream or sys.stdout
+    if output or not stream.isatty():
+        return Page()
+    columns = os.get_terminal_size(stream.fileno()).columns or 80
+    return Page(min(columns, 120), not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb")
+
+
+def ensure_writable(output: Path | None) -> None:
+    """Refuse a hopeless --output before the work, not after it."""
+    if output and (output.is_dir() or not output.parent.is_dir()):
+        raise InputError(f"Cannot write {output}: {'it is a folder' if output.is_dir() else 'no such folder'}.")
+
+
+def emit(text: str, output: Path | None, stream: TextIO | None = None) -> None:
+    """A reader that has left is no error, so the exit code stays the verdict's."""
+    if output and str(output) != "-":
+        write_file(output, text)
+        return
+    stream = stream or sys.stdout
+    try:
+        stream.buffer.write(text.encode(stream.encoding, errors="backslashreplace"))
+        stream.flush()
+    except OSError as error:
+        with suppress(OSError):  # or Python would fail on the same bytes again at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise InputError(f"Cannot write the report: {error.strerror}.") from error

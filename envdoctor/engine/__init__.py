@@ -1,0 +1,1 @@
+"""Finds the checks, gathers a snapshot and judges it."""

@@ -1,0 +1,1 @@
+"""What envdoctor knows and says, as frozen dataclasses. `codec` holds their JSON."""

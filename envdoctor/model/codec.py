@@ -1,0 +1,91 @@
+"""The JSON of the model."""
+
+import json
+from dataclasses import fields, is_dataclass, replace
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import envdoctor.model.facts  # noqa: F401  (defines the built-in facts)
+from envdoctor.model.fact import Fact
+from envdoctor.model.snapshot import Snapshot
+from envdoctor.util.errors import InputError
+
+if TYPE_CHECKING:
+    import cattrs
+
+SCHEMA = 1
+T = TypeVar("T")
+
+
+def _fields(value: object) -> dict[str, object]:
+    if not is_dataclass(value):
+        raise TypeError(f"{type(value).__name__} cannot be written as JSON")
+    return {field.name: getattr(value, field.name) for field in fields(value)}
+
+
+def to_json(value: object, indent: int | None = None) -> str:
+    """Any dataclass, or plain data that holds some."""
+    return json.dumps(value, default=_fields, indent=indent)
+
+
+def document(value: object) -> str:
+    """A command's JSON output: the fields of a dataclass or a dict, after the schema number."""
+    return to_json({"schema": SCHEMA, **(value if isinstance(value, dict) else _fields(value))}, indent=1) + "\n"
+
+
+def _exactly(value: object, kind: type) -> object:
+    """Refuse what cattrs would coerce, such as a list where text belongs."""
+    if kind is float and type(value) is int:
+        return float(value)
+    if type(value) is not kind:
+        raise TypeError(f"expected {kind.__name__}")
+    return value
+
+
+@cache
+def _converter(strict: bool) -> "cattrs.Converter":
+    import cattrs
+
+    converter = cattrs.Converter(forbid_extra_keys=strict)
+    for kind in (str, int, float, bool):
+        converter.register_structure_hook(kind, _exactly)
+    return converter
+
+
+def structure(data: object, kind: type[T], origin: object, *, strict: bool = False) -> T:
+    """Build a dataclass from plain data. With `strict`, for files that people write, an unknown key is an error."""
+    import cattrs
+
+    try:
+        return _converter(strict).structure(data, kind)
+    except Exception as error:
+        problems = "; ".join(cattrs.transform_error(error)[:3]).replace(" @ $.", " at ").replace(" @ $", "")
+        raise InputError(f"{origin}: {problems}.") from error
+
+
+def snapshot_to_json(snapshot: Snapshot) -> str:
+    head = _fields(snapshot)
+    for name in ("facts", "foreign"):
+        del head[name]
+    facts = dict(sorted({**snapshot.foreign, **snapshot.facts}.items()))
+    return document({**head, "components": snapshot.components(), "facts": facts})
+
+
+def snapshot_from_json(text: str, origin: object) -> Snapshot:
+    try:
+        data: Any = json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{origin} is not valid JSON: {error}.") from error
+    except RecursionError as error:
+        raise InputError(f"{origin} is nested too deeply to be a snapshot.") from error
+    if not isinstance(data, dict) or "schema" not in data or not isinstance(data.get("facts"), dict):
+        raise InputError(f"{origin} is not a snapshot. Write one with: envdoctor snapshot --output FILE")
+    if data["schema"] != SCHEMA:
+        raise InputError(f"{origin} has snapshot format {data['schema']}; this release reads format {SCHEMA}.")
+    stored = data.pop("facts")
+    kinds = {kind.key: kind for kind in Fact.__subclasses__()}
+    return replace(
+        structure(data, Snapshot, origin),
+        facts={key: structure(stored[key], kinds[key], f"{origin}, fact {key}") for key in stored if key in kinds},
+        foreign={key: value for key, value in stored.items() if key not in kinds},
+    )

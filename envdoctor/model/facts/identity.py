@@ -1,0 +1,3 @@
+"""Which image this is."""
+
+__all__: list[str] = []

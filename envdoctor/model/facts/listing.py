@@ -1,0 +1,3 @@
+"""What a pasted listing says."""
+
+__all__: list[str] = []

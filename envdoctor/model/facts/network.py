@@ -1,0 +1,3 @@
+"""NCCL's plugins and settings, the RDMA stack, and the container's limits."""
+
+__all__: list[str] = []

@@ -1,0 +1,68 @@
+"""The operating system, its settings and the kernel's side of the driver."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from envdoctor.model.fact import Component, Fact, How
+
+__all__ = ["Environment", "Host", "KernelDriver", "System", "SystemPackage", "SystemPackages"]
+
+
+@dataclass(frozen=True)
+class Environment(Fact, key="environment"):
+    """The variables that bear on GPU work. Others, and any that looks like a secret, are left out."""
+
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+    def get(self, name: str) -> str | None:
+        return self.variables.get(name)
+
+    def entries(self, name: str) -> list[str]:
+        """The entries of a list such as LD_LIBRARY_PATH, split as its reader splits it."""
+        value = self.get(name) or ""
+        value = value.replace({"LD_PRELOAD": " ", "LD_LIBRARY_PATH": ";"}.get(name, ":"), ":")
+        return [entry for entry in value.split(":") if entry]
+
+
+@dataclass(frozen=True)
+class System(Fact, key="system"):
+    #: PRETTY_NAME of os-release.
+    os: str | None = None
+    #: "x86_64" or "aarch64".
+    architecture: str | None = None
+    glibc: str | None = None
+
+
+@dataclass(frozen=True)
+class SystemPackage:
+    name: str
+    version: str
+    #: "dpkg", "rpm" or "conda".
+    manager: str
+
+
+@dataclass(frozen=True)
+class SystemPackages(Fact, key="system-packages"):
+    installed: tuple[SystemPackage, ...] = ()
+
+
+@dataclass(frozen=True)
+class Host(Fact, key="host", machine=True):
+    name: str
+    kernel: str | None = None
+    #: What started this container: "docker", "podman", "enroot", "apptainer" or "kubernetes". None on a bare host.
+    runtime: str | None = None
+
+
+@dataclass(frozen=True)
+class KernelDriver(Fact, key="kernel-driver", machine=True):
+    #: None when no NVIDIA module is loaded, or /proc and /sys hide it.
+    version: str | None = None
+    open_source: bool = False
+    #: The nodes /dev/nvidia* and WSL's /dev/dxg.
+    device_nodes: tuple[str, ...] = ()
+    #: PCI addresses of NVIDIA display and 3D controllers.
+    pci_gpus: tuple[str, ...] = ()
+
+    def components(self) -> Mapping[str, Component]:
+        return {"kernel-driver": Component(self.version, how=How.OBSERVED)} if self.version else {}

@@ -1,0 +1,142 @@
+"""What a check says."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Word(str, Enum):
+    """An enumeration that prints as its value."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Category(Word):
+    DRIVER = "driver"
+    GPU_HARDWARE = "gpu-hardware"
+    GPU_ARCH = "gpu-arch"
+    LIBRARY = "library"
+    CONTAINER = "container"
+    P2P = "p2p"
+    NETWORK = "network"
+    LAUNCH = "launch"
+    MEMORY = "memory"
+    APPLICATION = "application"
+    LIBRARY_BUG = "library-bug"
+    UNKNOWN = "unknown"
+
+
+class Status(Word):
+    PASS = "pass"
+    INFO = "info"
+    WARN = "warn"
+    FAIL = "fail"
+    SKIP = "skip"
+
+
+class Action(Word):
+    """Who has to act, for automation."""
+
+    FIX_IMAGE = "fix-image"
+    FIX_LAUNCH = "fix-launch"
+    DRAIN_NODE = "drain-node"
+    REPORT_BUG = "report-bug"
+
+    @classmethod
+    def usual_for(cls, category: Category) -> "Action":
+        if category in (Category.GPU_HARDWARE, Category.P2P):
+            return cls.DRAIN_NODE
+        if category in (Category.LIBRARY, Category.GPU_ARCH, Category.DRIVER):
+            return cls.FIX_IMAGE
+        return cls.REPORT_BUG if category in (Category.LIBRARY_BUG, Category.UNKNOWN) else cls.FIX_LAUNCH
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a check yields. Make one with `ok`, `info`, `warn`, `fail`, `skip` or `unfinished`."""
+
+    status: Status
+    summary: str
+    evidence: tuple[str, ...] = ()
+    fix: str | None = None
+    action: Action | None = None
+    subject: str | None = None
+    category: Category | None = None
+    unfinished: bool = False
+    log: str = ""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An outcome under its check's id."""
+
+    id: str
+    category: Category
+    status: Status
+    summary: str
+    evidence: tuple[str, ...] = ()
+    fix: str | None = None
+    action: Action | None = None
+    subject: str | None = None
+    #: For a skip: the failed check that made this one pointless.
+    because: str | None = None
+    #: For a skip: the answer was needed and did not come, so the verdict cannot be "ready".
+    unfinished: bool = False
+    #: For a pass: the check gave values of its own, which go on its subject's line of the report.
+    headline: bool = False
+
+    @property
+    def topic(self) -> str:
+        return self.id.partition(".")[0]
+
+
+def ok(summary: str, *, evidence: Iterable[str] = ()) -> Outcome:
+    """Pass, with a few words of the values seen. Those of one subject share a line: `2.21.5, allreduce correct`."""
+    return Outcome(Status.PASS, summary, tuple(evidence))
+
+
+def info(summary: str, *, evidence: Iterable[str] = (), fix: str | None = None, subject: str | None = None) -> Outcome:
+    """Something looks alarming and is harmless. Say why."""
+    return Outcome(Status.INFO, summary, tuple(evidence), fix, subject=subject)
+
+
+def warn(
+    summary: str,
+    *,
+    fix: str,
+    evidence: Iterable[str] = (),
+    action: Action | None = None,
+    subject: str | None = None,
+    category: Category | None = None,
+) -> Outcome:
+    """The job will run slowly or at a known risk."""
+    return Outcome(Status.WARN, summary, tuple(evidence), fix, action, subject, category)
+
+
+def fail(
+    summary: str,
+    *,
+    fix: str,
+    evidence: Iterable[str] = (),
+    action: Action | None = None,
+    subject: str | None = None,
+    category: Category | None = None,
+    log: str = "",
+) -> Outcome:
+    """The job will crash, hang or compute wrongly.
+
+    Pass a probe's output as `log` when the check cannot tell the cause: if a log signature knows it, the signature's
+    category and fix replace those given here.
+    """
+    return Outcome(Status.FAIL, summary, tuple(evidence), fix, action, subject, category, log=log)
+
+
+def skip(reason: str, *, subject: str | None = None) -> Outcome:
+    """There was nothing to examine, or no way to. The verdict is not affected."""
+    return Outcome(Status.SKIP, reason, subject=subject)
+
+
+def unfinished(reason: str, *, evidence: Iterable[str] = (), fix: str | None = None) -> Outcome:
+    """A needed answer did not come. Unless something else fails, the verdict is "inconclusive"."""
+    return Outcome(Status.SKIP, reason, tuple(evidence), fix, unfinished=True)

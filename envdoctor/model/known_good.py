@@ -1,0 +1,3 @@
+"""What an image should hold, and the machine that it is judged for."""
+
+__all__: list[str] = []

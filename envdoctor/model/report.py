@@ -1,0 +1,38 @@
+"""The answer of `check`."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from envdoctor.model.fact import Component, Level
+from envdoctor.model.finding import Finding, Status, Word
+
+
+class Verdict(Word):
+    READY = "ready"
+    NOT_READY = "not-ready"
+    INCONCLUSIVE = "inconclusive"
+
+    @classmethod
+    def of(cls, findings: Iterable[Finding], fail_on: Status = Status.FAIL) -> "Verdict":
+        findings = list(findings)
+        if any(finding.status in (Status.FAIL, fail_on) for finding in findings):
+            return cls.NOT_READY
+        examined = any(finding.status is not Status.SKIP for finding in findings)
+        return cls.READY if examined and not any(finding.unfinished for finding in findings) else cls.INCONCLUSIVE
+
+    @property
+    def exit_code(self) -> int:
+        return {Verdict.READY: 0, Verdict.NOT_READY: 1, Verdict.INCONCLUSIVE: 3}[self]
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: Verdict
+    target: str
+    level: Level
+    #: The machine and the interpreter in a few phrases.
+    about: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    components: Mapping[str, Component] = field(default_factory=dict)
+    gpu_examined: bool = False
+    seconds: float = 0.0

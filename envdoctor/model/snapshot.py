@@ -1,0 +1,67 @@
+"""Everything gathered about one target."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar, cast
+
+from envdoctor import __version__
+from envdoctor.model.fact import Absent, Component, Components, Fact, How, Level
+
+F = TypeVar("F", bound=Fact)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    #: The TARGET as the user named it; for `here`, the host's name.
+    target: str
+    #: What was examined: "machine", "image", "listing" or "matrix".
+    kind: str
+    level: Level = Level.STATIC
+    facts: Mapping[str, Fact] = field(default_factory=dict)
+    absent: Mapping[str, Absent] = field(default_factory=dict)
+    #: Stored facts of plugins that are not loaded, kept as they were read.
+    foreign: Mapping[str, Any] = field(default_factory=dict)
+    #: UTC, in ISO 8601.
+    taken: str | None = None
+    #: The release that gathered the facts.
+    envdoctor: str = __version__
+
+    def get(self, kind: type[F]) -> F | None:
+        return cast(F | None, self.facts.get(kind.key))
+
+    def why_absent(self, kind: type[Fact]) -> Absent:
+        if kind.key in self.absent:
+            return self.absent[kind.key]
+        if kind.machine and self.kind != "machine":
+            return Absent("no machine was examined")
+        if not self.level.includes(kind.level):
+            return Absent(f"needs --level {kind.level}")
+        return Absent(f"this {'snapshot' if self.kind == 'machine' else self.kind} does not tell")
+
+    def with_facts(self, *facts: Fact) -> "Snapshot":
+        """A copy in which these facts are added or replaced."""
+        added = {fact.key: fact for fact in facts}
+        absent = {key: why for key, why in self.absent.items() if key not in added}
+        return replace(self, facts={**self.facts, **added}, absent=absent)
+
+    def without_machine(self) -> "Snapshot":
+        """What stays true when the same image runs somewhere else."""
+        if self.kind != "machine":
+            return replace(self, facts={key: fact for key, fact in self.facts.items() if not fact.machine})
+        return replace(self, kind="image", level=Level.STATIC, absent={}).without_machine()
+
+    def components(self) -> Components:
+        return merge_components(self.facts.values())
+
+
+def merge_components(facts: Iterable[Fact]) -> Components:
+    """Observation beats prediction, which beats metadata. A weaker source still fills what the stronger lacks."""
+    claims = [claim for fact in sorted(facts, key=lambda fact: fact.key) for claim in fact.components().items()]
+    merged = Components()
+    for name, claim in sorted(claims, key=lambda pair: list(How).index(pair[1].how)):
+        weaker = merged.get(name, Component(None))
+        same_file = claim.path is None or weaker.path in (None, claim.path)
+        version = claim.version or (weaker.version if same_file else None)
+        path = claim.path or (weaker.path if weaker.version in (None, version) else None)
+        merged[name] = Component(version, path, claim.how)
+    return Components(sorted(merged.items()))

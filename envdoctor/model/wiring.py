@@ -1,0 +1,97 @@
+"""Checks and collectors: plain functions whose parameters, matched by type, are the facts that they need."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
+
+from envdoctor.model.fact import Fact, Level
+from envdoctor.model.finding import Category, Outcome
+
+
+@dataclass(frozen=True)
+class Need:
+    parameter: str
+    kind: type
+    #: Written `Kind | None`: the function runs without it.
+    optional: bool
+
+
+@dataclass(frozen=True, eq=False)
+class _Wired:
+    function: Callable[..., Any]
+
+    @cached_property
+    def hints(self) -> dict[str, Any]:
+        return get_type_hints(self.function)
+
+    @cached_property
+    def needs(self) -> tuple[Need, ...]:
+        needs = []
+        for name in inspect.signature(self.function).parameters:
+            hint = self.hints.get(name)
+            choices = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+            kinds = [choice for choice in choices if choice is not NoneType]
+            if len(kinds) != 1 or not isinstance(kinds[0], type):
+                raise TypeError(f"parameter {name} of {self.function.__name__} needs a fact's type as its annotation")
+            needs.append(Need(name, kinds[0], NoneType in choices))
+        return tuple(needs)
+
+
+@dataclass(frozen=True, eq=False)
+class Check(_Wired):
+    id: str
+    category: Category
+    after: tuple[str, ...]
+
+    @property
+    def manual(self) -> str:
+        return inspect.getdoc(self.function) or self.id
+
+    @property
+    def title(self) -> str:
+        return " ".join(self.manual.split("\n\n")[0].split())
+
+    @property
+    def level(self) -> Level:
+        """The first level at which it can run."""
+        levels = [need.kind.level for need in self.needs if issubclass(need.kind, Fact) and not need.optional]
+        return max(levels, key=list(Level).index, default=Level.STATIC)
+
+
+@dataclass(frozen=True, eq=False)
+class Collector(_Wired):
+    #: What progress shows while a probe runs. None for a collector that only reads files.
+    label: str | None = None
+
+    @property
+    def gives(self) -> type:
+        kind = self.hints.get("return")
+        if not isinstance(kind, type):
+            raise TypeError(f"{self.function.__name__} needs the type of its fact as its return annotation")
+        return kind
+
+
+def check(
+    id: str, category: Category, *, after: Iterable[str] = ()
+) -> Callable[[Callable[..., Iterable[Outcome] | None]], Check]:
+    """Declare a check. Its docstring is its manual page, and it passes if it yields nothing.
+
+    `after` names, by id or glob, the checks that it stands on. When one of them fails, this one is skipped.
+    """
+    return lambda function: Check(function, id, category, tuple(after))
+
+
+def collector(function: Callable[..., Any]) -> Collector:
+    """Declare a function that reads a `Target`'s files and returns a fact, or raises `Unavailable`."""
+    return Collector(function)
+
+
+def probe(label: str) -> Callable[[Callable[..., Any]], Collector]:
+    """Declare a function that runs child processes through a `Lab` and returns a fact, or raises `Unavailable`.
+
+    Each probe has a thread of its own, and starts as soon as the facts that it needs are there.
+    """
+    return lambda function: Collector(function, label)

@@ -1,0 +1,122 @@
+"""The report of `check` as text: a line for each healthy subject, then the problems, and the verdict last."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from envdoctor.model.finding import Finding, Status
+from envdoctor.model.report import Report, Verdict
+from envdoctor.report.page import Page
+from envdoctor.util.text import count, listed
+
+INDENT = 6
+_LABELS = {
+    Status.PASS: ("ok", "good"),
+    Status.INFO: ("info", "note"),
+    Status.WARN: ("WARN", "warn"),
+    Status.FAIL: ("FAIL", "bad"),
+    Status.SKIP: ("????", "warn"),
+}
+_VERDICTS = {
+    Verdict.READY: ("Ready", "good"),
+    Verdict.NOT_READY: ("Not ready", "bad"),
+    Verdict.INCONCLUSIVE: ("Inconclusive", "warn"),
+}
+#: Subjects from the bottom of the stack up. Others follow.
+_TOPICS = ("image", "driver", "gpu", "python", "library", "torch", "cudnn", "nccl", "p2p", "rdma", "container")
+K = TypeVar("K")
+
+
+def _grouped(findings: Iterable[Finding], key: Callable[[Finding], K]) -> dict[K, list[Finding]]:
+    groups: dict[K, list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault(key(finding), []).append(finding)
+    return groups
+
+
+def needs_attention(findings: Iterable[Finding]) -> list[Finding]:
+    """What is shown in full, with the gravest last, nearest to the verdict."""
+    order = [Status.INFO, Status.SKIP, Status.WARN, Status.FAIL]
+    shown = [one for one in findings if one.unfinished or one.status not in (Status.PASS, Status.SKIP)]
+    return sorted(shown, key=lambda finding: order.index(finding.status))
+
+
+def healthy_subjects(findings: Sequence[Finding]) -> dict[str, str]:
+    """Each subject that was examined and has no problem, with the values seen."""
+    troubled = {one.topic for one in needs_attention(findings) if one.status is not Status.INFO}
+    passes = _grouped((one for one in findings if one.status is Status.PASS), lambda one: one.topic)
+    return {
+        topic: ", ".join(dict.fromkeys(one.summary for one in passes[topic] if one.headline))
+        or f"{count(len(passes[topic]), 'check')} passed"
+        for topic in sorted(passes, key=lambda topic: (_TOPICS.index(topic) if topic in _TOPICS else 99, topic))
+        if topic not in troubled
+    }
+
+
+def not_examined(findings: Iterable[Finding]) -> dict[str, list[str]]:
+    """The ids of the checks that had nothing to work on, by reason."""
+    skipped = (one for one in findings if one.status is Status.SKIP and not one.unfinished and not one.because)
+    groups = _grouped(skipped, lambda one: one.summary.removeprefix("Not examined: ").removesuffix("."))
+    return {reason: list(dict.fromkeys(one.id for one in group)) for reason, group in groups.items()}
+
+
+def tally(verdict: Verdict, findings: Iterable[Finding], seconds: float) -> str:
+    """`Not ready: 1 failed, 31 passed, 2 skipped, in 6 s.`"""
+    counts = Counter("unfinished" if one.unfinished else one.status.value for one in findings)
+    parts = [
+        counts["fail"] and f"{counts['fail']} failed",
+        counts["warn"] and count(counts["warn"], "warning"),
+        counts["unfinished"] and f"{counts['unfinished']} unfinished",
+        f"{counts['pass'] + counts['info']} passed",
+        counts["skip"] and f"{counts['skip']} skipped",
+    ]
+    return f"{_VERDICTS[verdict][0]}: {', '.join(str(part) for part in parts if part)}, in {seconds:.1f} s."
+
+
+def write_finding(page: Page, finding: Finding, title: str | None = None, *, brief: bool = False) -> None:
+    label, style = _LABELS[finding.status]
+    page.prose(title or finding.id, indent=INDENT, label=label, style=style)
+    page.prose(finding.summary, indent=INDENT)
+    for line in () if brief else finding.evidence:
+        page.line(line, indent=INDENT + 2)
+    if finding.fix:
+        page.fix(finding.fix, indent=INDENT)
+
+
+def write_verdict(page: Page, verdict: Verdict, findings: Iterable[Finding], seconds: float) -> None:
+    page.prose(tally(verdict, findings, seconds), style=_VERDICTS[verdict][1])
+
+
+def write_healthy(page: Page, findings: Sequence[Finding], verbose: bool = False) -> None:
+    healthy = healthy_subjects(findings)
+    indent = INDENT + min(max(map(len, healthy), default=0), 18) + 2
+    for topic, values in healthy.items():
+        page.prose(values, indent=max(indent, INDENT + len(topic) + 1), label=f"{'ok':{INDENT}}{topic}", style="good")
+        for finding in findings if verbose else ():
+            if finding.topic == topic and finding.status is Status.PASS:
+                page.prose(f"{finding.id}: {finding.summary}", indent=INDENT + 2, style="dim")
+                for line in finding.evidence:
+                    page.line(line, indent=INDENT + 4)
+
+
+def write_report(page: Page, report: Report, verbose: bool = False) -> None:
+    page.prose(f"{report.target}: {', '.join([*report.about, f'level {report.level}'])}", style="bold")
+    page.gap()
+    write_healthy(page, report.findings, verbose)
+    for reason, ids in not_examined(report.findings).items():
+        page.prose(f"{listed(ids, len(ids) if verbose else 2)}: {reason}", indent=INDENT, label="skip", style="dim")
+    problems = needs_attention(report.findings)
+    dependants = _grouped((one for one in report.findings if one.because), lambda one: one.because)
+    for same in _grouped(problems, lambda one: one.summary if one.unfinished else id(one)).values():
+        page.gap()
+        write_finding(page, same[0], listed(one.id for one in same))
+        if same[0].status is Status.FAIL and (skipped := dependants.pop(same[0].id, None)):
+            names = listed((one.id for one in skipped), len(skipped) if verbose else 4)
+            page.prose(f"skipped because of this: {names}", indent=INDENT, style="dim")
+    page.gap()
+    if not report.gpu_examined:
+        page.prose("No GPU was examined.")
+    if problems and problems[-1].status in (Status.WARN, Status.FAIL):
+        gravest = next(one for one in problems if one.status is problems[-1].status)
+        page.line(f"More: envdoctor checks show {gravest.id}")
+    write_verdict(page, report.verdict, report.findings, report.seconds)

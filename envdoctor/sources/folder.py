@@ -1,0 +1,49 @@
+"""Files that this process can open: the machine's own, or a root folder's."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from envdoctor.binary.blob import Blob, FileBlob
+from envdoctor.sources.filesystem import Entry, FileSystem, Target
+
+
+class Folder(FileSystem):
+    def __init__(self, root: str = "/") -> None:
+        super().__init__()
+        self._root = os.path.realpath(root).rstrip("/")
+
+    def _entry(self, path: str) -> Entry | None:
+        try:
+            status = os.lstat(self._root + path)
+            if stat.S_ISLNK(status.st_mode):
+                return Entry("link", target=os.readlink(self._root + path))
+        except (OSError, ValueError):
+            return None
+        if stat.S_ISREG(status.st_mode):
+            return Entry("file", status.st_size)
+        return Entry("folder" if stat.S_ISDIR(status.st_mode) else "other")
+
+    def _names(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self._root + folder)
+        except OSError:
+            return []
+
+    @contextmanager
+    def _open(self, file: str) -> Iterator[Blob]:
+        with open(self._root + file, "rb", buffering=0) as opened:
+            yield FileBlob(opened.fileno(), os.fstat(opened.fileno()).st_size)
+
+    def _read(self, file: str, limit: int) -> bytes:
+        with open(self._root + file, "rb") as opened:  # files in /proc and /sys do not tell their size
+            return opened.read(limit)
+
+
+def here() -> Target:
+    """The machine or container that envdoctor runs in."""
+    cwd = "/"
+    with suppress(OSError):
+        cwd = os.getcwd()
+    return Target(os.uname().nodename, Folder(), dict(os.environ), local=True, cwd=cwd)

@@ -1,0 +1,29 @@
+"""Helpers for the tests of a check: facts in, findings out."""
+
+from pathlib import Path
+
+from envdoctor.engine import judge as engine
+from envdoctor.model.codec import snapshot_from_json
+from envdoctor.model.fact import Fact, Level
+from envdoctor.model.finding import Finding
+from envdoctor.model.snapshot import Snapshot
+from envdoctor.model.wiring import Check
+
+__all__ = ["Finding", "Snapshot", "judge", "load_snapshot"]
+
+
+def judge(check: Check, *things: object) -> list[Finding]:
+    """Run one check on a snapshot, on facts, or on a snapshot with some facts replaced.
+
+    Anything else among `things`, such as a `Policy` or a `Level`, is given to the parameter of its type.
+    """
+    snapshots = [thing for thing in things if isinstance(thing, Snapshot)]
+    snapshot = snapshots[0] if snapshots else Snapshot("test", "machine", Level.FULL)
+    facts = [thing for thing in things if isinstance(thing, Fact)]
+    given = [thing for thing in things if not isinstance(thing, Snapshot | Fact)]
+    return engine.judge([check], snapshot.with_facts(*facts), given)
+
+
+def load_snapshot(path: str | Path) -> Snapshot:
+    """Read what `envdoctor snapshot` wrote."""
+    return snapshot_from_json(Path(path).read_text("utf-8"), path)

@@ -1,0 +1,58 @@
+"""Deadlines."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class OutOfTime(Exception):
+    """The command's --timeout came. Where nothing catches it, the command exits 3."""
+
+
+@dataclass(frozen=True)
+class Deadline:
+    """A moment on the monotonic clock. The default never comes."""
+
+    at: float = math.inf
+
+    @classmethod
+    def after(cls, seconds: float) -> "Deadline":
+        return cls(time.monotonic() + seconds)
+
+    @property
+    def left(self) -> float:
+        """Seconds to go: never negative, and always small enough to pass as a timeout."""
+        return min(max(self.at - time.monotonic(), 0.0), 1e6)
+
+    def within(self, seconds: float | None) -> "Deadline":
+        """This deadline, or `seconds` from now if that is sooner."""
+        return self if seconds is None else Deadline(min(self.at, time.monotonic() + seconds))
+
+    def earlier(self, seconds: float) -> "Deadline":
+        return Deadline(self.at - seconds)
+
+
+def bounded(work: Callable[[], T], seconds: float) -> T:
+    """The result of `work`, or `OutOfTime`. Work that is given up stays behind in a thread that cannot block exit."""
+    results: list[T] = []
+    errors: list[BaseException] = []
+
+    def attempt() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if errors:
+        raise errors[0]
+    if not results:
+        raise OutOfTime("it did not finish within --timeout")
+    return results[0]

@@ -1,0 +1,66 @@
+"""Progress on standard error: live on a terminal, plain lines in a log."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from envdoctor.util.text import printable
+
+if TYPE_CHECKING:
+    import rich.progress
+
+Advance = Callable[[int], None]
+
+
+class Progress:
+    """Shows nothing. Subclasses show something."""
+
+    @contextmanager
+    def task(self, label: str, total: int | None = None) -> Iterator[Advance]:
+        """Mark a piece of work. With `total`, in bytes, call the yielded function with each amount done."""
+        yield lambda amount: None
+
+
+class _Lines(Progress):
+    @contextmanager
+    def task(self, label: str, total: int | None = None) -> Iterator[Advance]:
+        with suppress(OSError):
+            sys.stderr.write(f"envdoctor: {printable(label)}\n")
+            sys.stderr.flush()
+        yield lambda amount: None
+
+
+class _Live(Progress):
+    def __init__(self, display: "rich.progress.Progress") -> None:
+        self._display = display
+
+    @contextmanager
+    def task(self, label: str, total: int | None = None) -> Iterator[Advance]:
+        task = self._display.add_task(printable(label), total=total)
+        try:
+            yield lambda amount: self._display.advance(task, amount)
+        finally:
+            self._display.remove_task(task)
+
+
+@contextmanager
+def on_stderr() -> Iterator[Progress]:
+    """The kind of progress that suits standard error."""
+    if not sys.stderr.isatty():
+        yield _Lines()
+        return
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        progress.SpinnerColumn("line"),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(20),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    ) as display:
+        yield _Live(display)

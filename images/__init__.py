@@ -1,0 +1,1 @@
+"""Known-good entries, compatibility tables and advisories, as TOML."""
