@@ -1,0 +1,1 @@
+"""Benchmarks beside their peers. docs/measurements.md has the figures."""

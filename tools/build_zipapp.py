@@ -1,0 +1,54 @@
+"""Builds the single file: python tools/build_zipapp.py OUTPUT [PYTHON]
+
+Bytecode serves one minor version, that of PYTHON (default: this one). Others run from the sources, and start slower.
+"""
+
+import hashlib
+import runpy
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipapp
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PINS = ROOT / "tools" / "zipapp-requirements.txt"
+
+
+def dependencies() -> Path:
+    """The pinned wheels, unpacked once for each list of pins."""
+    folder = ROOT / "build" / f"zipapp-{hashlib.sha256(PINS.read_bytes()).hexdigest()[:12]}"
+    if not folder.exists():
+        draft = folder.with_suffix(".part")
+        shutil.rmtree(draft, ignore_errors=True)
+        pure = ["--only-binary=:all:", "--platform=any", "--python-version=3.10", "--implementation=py", "--abi=none"]
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--no-deps", *pure]
+        subprocess.run([*install, "--target", draft, "-r", PINS], check=True)
+        shutil.rmtree(draft / "bin", ignore_errors=True)
+        draft.rename(folder)
+    return folder
+
+
+def build(output: Path, python: str) -> None:
+    version = runpy.run_path(str(ROOT / "envdoctor" / "__init__.py"))["__version__"]
+    with tempfile.TemporaryDirectory() as scratch:
+        tree = Path(shutil.copytree(dependencies(), Path(scratch, "tree")))
+        shutil.copytree(ROOT / "envdoctor", tree / "envdoctor", ignore=shutil.ignore_patterns("__pycache__"))
+        about = tree / f"envdoctor-{version}.dist-info"
+        about.mkdir()
+        (about / "METADATA").write_text(f"Metadata-Version: 2.1\nName: envdoctor\nVersion: {version}\n")
+        (about / "entry_points.txt").write_text("[envdoctor.checks]\nbuiltin = envdoctor.checks\n")
+        shutil.copy(ROOT / "LICENSE", about)
+        compile_all = [python, "-m", "compileall", "-q", "-b", "-j0", "--invalidation-mode=unchecked-hash"]
+        subprocess.run([*compile_all, "-s", tree, "-p", output.name, tree], check=True)
+        shutil.copy(ROOT / "tools" / "zipapp_main.py", tree / "__main__.py")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        draft = output.with_suffix(".part")
+        zipapp.create_archive(tree, draft, interpreter="/usr/bin/env -S python3 -I -S", compressed=True)
+        draft.chmod(0o755)
+        draft.replace(output)
+
+
+if __name__ == "__main__":
+    build(Path(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else sys.executable)
