@@ -1,3 +1,78 @@
 """What a pasted listing says."""
 
-__all__: list[str] = []
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from envdoctor.model.fact import Component, Fact
+from envdoctor.model.finding import Word
+
+__all__ = ["Complaint", "ListedTorch", "Listing", "Trouble"]
+
+
+class Trouble(Word):
+    """What nvidia-smi, collect_env and the banner of an NGC image can complain of."""
+
+    NO_DRIVER = "no-driver"
+    DRIVER_MISMATCH = "driver-mismatch"
+    DRIVER_TOO_OLD = "driver-too-old"
+    NO_ACCESS = "no-access"
+    CUDA_INIT = "cuda-init"
+    GPU_LOST = "gpu-lost"
+    GPU_ERROR = "gpu-error"
+    ECC = "ecc"
+    GPU_UNSUPPORTED = "gpu-unsupported"
+    SMALL_SHM = "small-shm"
+    NO_TORCH = "no-torch"
+
+
+@dataclass(frozen=True)
+class Complaint:
+    trouble: Trouble
+    #: The program's own words.
+    text: str
+
+
+@dataclass(frozen=True)
+class ListedTorch:
+    #: The program that names it: "collect_env", "pip", "conda", ...
+    program: str
+    version: str
+
+
+@dataclass(frozen=True)
+class Listing(Fact, key="listing"):
+    """What a listing tells beyond the ordinary facts. All of it is declared, and None means that it does not say."""
+
+    #: The programs whose output was recognised.
+    programs: tuple[str, ...] = ()
+    #: By component. "driver" is the kernel's, and "cuda" is the job's own runtime.
+    versions: Mapping[str, str] = field(default_factory=dict)
+    #: A name for each GPU. nvidia-smi's table ends a long one with "...".
+    gpus: tuple[str, ...] = ()
+    #: torch.cuda.is_available(), or True where an NGC banner says that forward compatibility works.
+    cuda_available: bool | None = None
+    #: The "CUDA Version" of nvidia-smi: the newest that the driver supports.
+    driver_cuda: str | None = None
+    #: The version of the forward-compatibility libcuda that is in use.
+    compat_driver: str | None = None
+    #: The version of nvcc, which a torch wheel does not use.
+    toolkit: str | None = None
+    #: The cuDNN in ld.so.cache, which a torch wheel does not use either.
+    system_cudnn: Component | None = None
+    #: The title of an NGC banner ("PyTorch") and its release ("24.12").
+    product: str | None = None
+    release: str | None = None
+    kernel: str | None = None
+    cpu: str | None = None
+    #: Each different torch that is named, the one that counts first.
+    torches: tuple[ListedTorch, ...] = ()
+    complaints: tuple[Complaint, ...] = ()
+
+    def components(self) -> Mapping[str, Component]:
+        """The versions, filled up with the machine's CUDA and cuDNN where the job's own are not named."""
+        known = {name: Component(version) for name, version in self.versions.items()}
+        if "torch" not in known and (cuda := self.toolkit or self.driver_cuda):
+            known.setdefault("cuda", Component(cuda))
+        if self.system_cudnn:
+            known.setdefault("cudnn", self.system_cudnn)
+        return known

@@ -1,0 +1,251 @@
+"""Problems that show in a pasted listing, where nothing can be run or read."""
+
+import re
+from collections.abc import Iterator
+
+from envdoctor.api import (
+    Action,
+    Category,
+    Listing,
+    Outcome,
+    Package,
+    Packages,
+    Torch,
+    Trouble,
+    check,
+    command,
+    commented,
+    fail,
+    info,
+    listed,
+    numbers,
+    ok,
+    skip,
+    warn,
+)
+
+_RERUN = "Then run envdoctor check there, which can see more than a listing shows."
+_GIVE_GPUS = (
+    "Run nvidia-smi on the host. If it works there, give the container its GPUs (docker run --gpus all, srun --gpus,"
+    " apptainer --nv). If it does not, install or load the NVIDIA driver."
+)
+#: For each complaint: what it means, whose fault it is, and the fix.
+_DRIVER_TROUBLES = {
+    Trouble.NO_DRIVER: ("No NVIDIA driver can be reached.", Category.DRIVER, Action.FIX_LAUNCH, _GIVE_GPUS),
+    Trouble.DRIVER_MISMATCH: (
+        "The driver's libraries and its kernel module are of different versions.",
+        Category.DRIVER,
+        Action.DRAIN_NODE,
+        "Reboot the machine if its driver was upgraded. Remove any driver libraries that the image holds.",
+    ),
+    Trouble.DRIVER_TOO_OLD: (
+        "The driver is too old for this image, and forward compatibility does not work on this machine.",
+        Category.DRIVER,
+        Action.FIX_IMAGE,
+        "Use an older release of the image, or upgrade the driver to the release that the banner names.",
+    ),
+    Trouble.NO_ACCESS: (
+        "nvidia-smi may not open the GPUs.",
+        Category.CONTAINER,
+        Action.FIX_LAUNCH,
+        "Start the container again with its GPUs, and check that this user may open /dev/nvidia*.",
+    ),
+    Trouble.CUDA_INIT: (
+        "The driver is there, but CUDA did not start.",
+        Category.DRIVER,
+        Action.FIX_LAUNCH,
+        "Run envdoctor check --level quick in that container: it finds the cause of each of CUDA's errors.",
+    ),
+}
+_REPAIR = "Take the node out of service, look for Xid lines in dmesg, and reset the GPU or reboot."
+_GPU_TROUBLES = {
+    Trouble.GPU_LOST: ("A GPU does not answer.", Category.GPU_HARDWARE, Action.DRAIN_NODE, _REPAIR),
+    Trouble.GPU_ERROR: ("nvidia-smi shows ERR! for a GPU.", Category.GPU_HARDWARE, Action.DRAIN_NODE, _REPAIR),
+    Trouble.ECC: ("A GPU has uncorrected memory errors.", Category.GPU_HARDWARE, Action.DRAIN_NODE, _REPAIR),
+    Trouble.GPU_UNSUPPORTED: (
+        "The image does not support this GPU.",
+        Category.GPU_ARCH,
+        Action.FIX_IMAGE,
+        "Use a release of the image whose notes list this GPU's architecture.",
+    ),
+}
+#: Wheels that install the same file names for every CUDA major.
+_OVERWRITING = ("nvidia-nccl", "nvidia-cudnn", "nvidia-cusparselt", "nvidia-nvshmem")
+
+
+def _said(listing: Listing, trouble: Trouble) -> list[str]:
+    return [complaint.text for complaint in listing.complaints if complaint.trouble is trouble]
+
+
+@check("listing.versions", Category.LIBRARY)
+def versions(listing: Listing) -> Iterator[Outcome]:
+    """The listing names versions of the GPU stack.
+
+    They are what package lists and reports declare. Which copy of a library the job loads shows only to
+    `envdoctor check` in the container or on its image.
+    """
+    found = [
+        f"{name} {component.version}" + ("" if name in listing.versions else " (the machine's)")
+        for name, component in listing.components().items()
+    ]
+    found += [f"{listing.product or 'NGC'} release {listing.release}"] if listing.release else []
+    found += [f"{listing.gpus.count(name)} x {name}" for name in dict.fromkeys(listing.gpus)]
+    if found:
+        yield ok(", ".join(found), evidence=[f"read from: {', '.join(listing.programs)}"])
+    else:
+        yield skip("The listing names no part of the GPU stack.")
+
+
+@check("listing.driver", Category.DRIVER)
+def driver(listing: Listing) -> Iterator[Outcome]:
+    """Neither nvidia-smi nor the image's banner complains of the driver."""
+    troubles = [trouble for trouble in _DRIVER_TROUBLES if _said(listing, trouble)]
+    if not troubles:
+        if "driver" not in listing.versions:
+            yield skip("The listing does not show the driver.")
+        return
+    summary, category, action, fix = _DRIVER_TROUBLES[troubles[0]]
+    evidence = [text for trouble in troubles for text in _said(listing, trouble)]
+    if listing.cuda_available:
+        yield warn(
+            f"{summary} Elsewhere the listing says that CUDA works.",
+            evidence=evidence,
+            fix="Run envdoctor check there.",
+        )
+    else:
+        yield fail(summary, evidence=evidence, fix=fix, action=action, category=category)
+
+
+@check("listing.gpus", Category.GPU_HARDWARE)
+def gpus(listing: Listing) -> Iterator[Outcome]:
+    """Neither nvidia-smi nor the image's banner complains of a GPU."""
+    troubles = [trouble for trouble in _GPU_TROUBLES if _said(listing, trouble)]
+    for trouble in troubles[:1]:
+        summary, category, action, fix = _GPU_TROUBLES[trouble]
+        evidence = [text for each in troubles for text in _said(listing, each)]
+        yield fail(summary, evidence=evidence, fix=fix, action=action, category=category)
+    if not troubles and not (listing.gpus and "nvidia-smi" in listing.programs):
+        yield skip("The listing has no table from nvidia-smi.")
+
+
+@check("listing.shm", Category.CONTAINER)
+def shm(listing: Listing) -> Iterator[Outcome]:
+    """The image's banner does not complain of a small /dev/shm.
+
+    NCCL and DataLoader workers both need more than Docker's default of 64 MB.
+    """
+    if evidence := _said(listing, Trouble.SMALL_SHM):
+        yield warn(
+            "/dev/shm has 64 MB, which NCCL and DataLoader workers can run out of.",
+            evidence=evidence,
+            fix="Start the container with --shm-size=8g or --ipc=host.",
+        )
+    else:
+        yield skip("The listing does not show /dev/shm.")
+
+
+@check("listing.torch", Category.LIBRARY)
+def torch_imports(listing: Listing) -> Iterator[Outcome]:
+    """collect_env could import torch, and got the one that pip lists.
+
+    It prints "N/A" for torch's version when the import fails, and hides the error.
+    """
+    by_program = {torch.program: torch.version for torch in reversed(listing.torches)}
+    evidence = [f"{torch.version}  ({torch.program})" for torch in listing.torches]
+    try_import = commented(command("python", "-c", "import torch; print(torch.__file__)"), _RERUN)
+    if unknown := _said(listing, Trouble.NO_TORCH):
+        if "pip" in by_program:
+            summary = f"pip lists torch {by_program['pip']}, but collect_env could not import it."
+            yield fail(summary, evidence=unknown, fix=try_import)
+        else:
+            summary = "The Python that ran collect_env has no torch that it can import."
+            yield warn(summary, evidence=unknown + evidence, fix="Run collect_env with the job's own interpreter.")
+    elif {"collect_env", "pip"} <= by_program.keys():
+        summary = f"torch {by_program['collect_env']} was imported, but pip lists {by_program['pip']}."
+        yield warn(summary, evidence=evidence, fix=try_import)
+    elif len(listing.torches) > 1:
+        others = listed(torch.version for torch in listing.torches[1:])
+        yield info(f"The listing also names torch {others}; {listing.torches[0].version} is judged.", evidence=evidence)
+    elif "collect_env" not in listing.programs:
+        yield skip("The listing does not show whether torch imports.")
+
+
+@check(
+    "listing.cuda-available",
+    Category.DRIVER,
+    after=["torch.build", "listing.driver", "listing.gpus", "listing.torch", "driver.*"],
+)
+def cuda_available(listing: Listing, torch: Torch | None) -> Iterator[Outcome]:
+    """torch.cuda.is_available() was True.
+
+    collect_env takes the driver's version and the GPUs from nvidia-smi, so without them that failed too.
+    """
+    if listing.cuda_available is None:
+        yield skip("The listing does not say whether CUDA is available.")
+    elif not listing.cuda_available:
+        built = f"torch {torch.version} is built for CUDA {torch.cuda}" if torch and torch.cuda else "torch is there"
+        evidence = ["Is CUDA available: False", *dict.fromkeys(listing.gpus)]
+        if torch and torch.hip:
+            yield skip("This is a ROCm build of torch.")
+        elif version := listing.versions.get("driver"):
+            init = command("python", "-c", "import torch; torch.cuda.init()")
+            yield fail(
+                f"{built} and driver {version} is loaded, but CUDA is not available.",
+                evidence=evidence,
+                fix=commented(init, "This prints CUDA's own error.", _RERUN),
+                action=Action.FIX_LAUNCH,
+            )
+        else:
+            summary = f"{built}, but no NVIDIA driver was found and CUDA is not available."
+            yield fail(summary, evidence=evidence, fix=_GIVE_GPUS, action=Action.FIX_LAUNCH)
+
+
+def _cuda_major(package: Package) -> int | None:
+    """From a name such as `nvidia-nccl-cu12`, `cumm-cu113` or `cupy-cuda12x`, or a version such as `0.19.0+cu121`."""
+    in_name = re.search(r"-cu(?:da)?(1\d)[\dx]?(?:-|$)", package.name)
+    match = in_name or re.search(r"\+(?:.*[.\d])?cu(1\d)", package.version)
+    return int(match[1]) if match else None
+
+
+@check("listing.cuda-majors", Category.LIBRARY, after=["torch.build"])
+def cuda_majors(listing: Listing, packages: Packages) -> Iterator[Outcome]:
+    """The packages are built for one major version of CUDA.
+
+    NVIDIA's wheels of NCCL and cuDNN have the same file names for every major, so the one installed last overwrites
+    the other. An extension for another major needs that major's libraries, and torchvision and torchaudio refuse to
+    import beside such a torch. Other libraries of two majors have different names and do no harm.
+    """
+    majors = {package: major for package in packages.installed if (major := _cuda_major(package))}
+    cuda = listing.versions.get("cuda")
+    if not majors or (not cuda and len(set(majors.values())) == 1):
+        yield skip("The listing does not show which CUDA its packages are for.")
+        return
+    main = numbers(cuda)[0] if cuda else max(majors.values())
+    strays = [package for package, major in majors.items() if major != main]
+    stems = {re.sub(r"-cu\d+$", "", package.name) for package in majors if package not in strays}
+    clashing = [one for one in strays if re.sub(r"-cu\d+$", "", one.name) in stems.intersection(_OVERWRITING)]
+    extensions = [package for package in strays if not package.name.startswith("nvidia-")]
+    evidence = [f"{package.name} {package.version}  (CUDA {majors[package]})" for package in strays]
+    if clashing:
+        own = [package for package in majors if package.name in {f"{one.name[:-2]}{main}" for one in clashing}]
+        pins = [f"{package.name}=={package.version}" for package in own]
+        yield warn(
+            f"{listed(one.name for one in (*clashing, *own))} install the same files for different CUDA majors, and"
+            " the last one installed wins.",
+            evidence=evidence,
+            fix=command("pip", "uninstall", "-y", *(package.name for package in clashing))
+            + "\n"
+            + command("pip", "install", "--force-reinstall", "--no-deps", *pins),
+        )
+    if extensions:
+        refuses = cuda and any(package.name in ("torchvision", "torchaudio") for package in extensions)
+        names = listed(f"{package.name} {package.version}" for package in extensions)
+        yield (fail if refuses else warn)(
+            f"{names} {'is' if len(extensions) == 1 else 'are'} built for CUDA {majors[extensions[0]]}, among"
+            f" packages for CUDA {cuda or main}.",
+            evidence=evidence,
+            fix=f"Install the build of {listed(package.name for package in extensions)} for CUDA {main}.",
+        )
+    if strays and not clashing and not extensions:
+        summary = f"Libraries of another CUDA lie beside those of CUDA {main}; their names differ, so both can stay."
+        yield info(summary, evidence=evidence)

@@ -1,0 +1,46 @@
+"""Takes off what terminals, mail, Markdown and CI logs wrap around a program's lines."""
+
+import html
+import re
+import unicodedata
+from dataclasses import dataclass
+
+from envdoctor.util.errors import InputError
+from envdoctor.util.text import strip_colours
+
+MOST_LINES = 100_000
+
+_MARGIN = re.compile(
+    r"""(?: \s | [>•] | [-*+](?=\s)                    # indentation, quoting and bullets
+          | \d{4}-\d\d-\d\d[T ][\d:.,]{8,20}Z?(?=\s)   # a CI log's clock
+          | \#\d{1,4}\ \d{1,6}\.\d{1,3}(?=\s)          # BuildKit's step and clock
+        ){0,200}""",
+    re.VERBOSE,
+)
+_MARKUP = re.compile(
+    r"```(?:[a-z]{1,10}$)?|`|\*\*|</?(?:pre|code|details|summary|p|b|br) ?/?>|\\(?=[_\[\]*#|+=-])|[\u200b-\u200f\ufeff]"
+)
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    text: str
+
+
+def clean_lines(text: str, origin: str) -> list[Line]:
+    """The lines that hold anything, with single spaces between their words."""
+    if max(text.count("\n"), text.count("\r")) > MOST_LINES:
+        raise InputError(f"{origin} is over the limit of {MOST_LINES:,} lines for a listing.")
+    lines = []
+    for number, raw in enumerate(re.split(r"\r*\n|\r", text) if "\r" in text else text.split("\n"), 1):
+        plain = " ".join(_MARKUP.sub("", _decoded(raw).strip()).split())
+        margin = _MARGIN.match(plain)
+        if plain := plain[margin.end() if margin else 0 :]:
+            lines.append(Line(number, plain))
+    return lines
+
+
+def _decoded(line: str) -> str:
+    entities = re.sub(r"&(?:gt|lt|amp|quot|nbsp|#\d{1,5});", lambda match: html.unescape(match[0]), line)
+    return unicodedata.normalize("NFKC", strip_colours(entities))
