@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from envdoctor.api import (
     Action,
     Category,
+    Concern,
     Listing,
     Outcome,
     Package,
     Packages,
     Torch,
-    Trouble,
     check,
     command,
     commented,
@@ -30,27 +30,27 @@ _GIVE_GPUS = (
     " apptainer --nv). If it does not, install or load the NVIDIA driver."
 )
 #: For each complaint: what it means, whose fault it is, and the fix.
-_DRIVER_TROUBLES = {
-    Trouble.NO_DRIVER: ("No NVIDIA driver can be reached.", Category.DRIVER, Action.FIX_LAUNCH, _GIVE_GPUS),
-    Trouble.DRIVER_MISMATCH: (
+_DRIVER_CONCERNS = {
+    Concern.NO_DRIVER: ("No NVIDIA driver can be reached.", Category.DRIVER, Action.FIX_LAUNCH, _GIVE_GPUS),
+    Concern.DRIVER_MISMATCH: (
         "The driver's libraries and its kernel module are of different versions.",
         Category.DRIVER,
         Action.DRAIN_NODE,
         "Reboot the machine if its driver was upgraded. Remove any driver libraries that the image holds.",
     ),
-    Trouble.DRIVER_TOO_OLD: (
+    Concern.DRIVER_TOO_OLD: (
         "The driver is too old for this image, and forward compatibility does not work on this machine.",
         Category.DRIVER,
         Action.FIX_IMAGE,
         "Use an older release of the image, or upgrade the driver to the release that the banner names.",
     ),
-    Trouble.NO_ACCESS: (
+    Concern.NO_ACCESS: (
         "nvidia-smi may not open the GPUs.",
         Category.CONTAINER,
         Action.FIX_LAUNCH,
         "Start the container again with its GPUs, and check that this user may open /dev/nvidia*.",
     ),
-    Trouble.CUDA_INIT: (
+    Concern.CUDA_INIT: (
         "The driver is there, but CUDA did not start.",
         Category.DRIVER,
         Action.FIX_LAUNCH,
@@ -58,11 +58,11 @@ _DRIVER_TROUBLES = {
     ),
 }
 _REPAIR = "Take the node out of service, look for Xid lines in dmesg, and reset the GPU or reboot."
-_GPU_TROUBLES = {
-    Trouble.GPU_LOST: ("A GPU does not answer.", Category.GPU_HARDWARE, Action.DRAIN_NODE, _REPAIR),
-    Trouble.GPU_ERROR: ("nvidia-smi shows ERR! for a GPU.", Category.GPU_HARDWARE, Action.DRAIN_NODE, _REPAIR),
-    Trouble.ECC: ("A GPU has uncorrected memory errors.", Category.GPU_HARDWARE, Action.DRAIN_NODE, _REPAIR),
-    Trouble.GPU_UNSUPPORTED: (
+_GPU_CONCERNS = {
+    Concern.GPU_LOST: ("A GPU does not answer.", Category.GPU_HARDWARE, Action.DRAIN_NODE, _REPAIR),
+    Concern.GPU_ERROR: ("nvidia-smi shows ERR! for a GPU.", Category.GPU_HARDWARE, Action.DRAIN_NODE, _REPAIR),
+    Concern.ECC: ("A GPU has uncorrected memory errors.", Category.GPU_HARDWARE, Action.DRAIN_NODE, _REPAIR),
+    Concern.GPU_UNSUPPORTED: (
         "The image does not support this GPU.",
         Category.GPU_ARCH,
         Action.FIX_IMAGE,
@@ -73,8 +73,8 @@ _GPU_TROUBLES = {
 _OVERWRITING = ("nvidia-nccl", "nvidia-cudnn", "nvidia-cusparselt", "nvidia-nvshmem")
 
 
-def _said(listing: Listing, trouble: Trouble) -> list[str]:
-    return [complaint.text for complaint in listing.complaints if complaint.trouble is trouble]
+def _said(listing: Listing, concern: Concern) -> list[str]:
+    return [complaint.text for complaint in listing.complaints if complaint.concern is concern]
 
 
 @check("listing.versions", Category.LIBRARY)
@@ -99,13 +99,13 @@ def versions(listing: Listing) -> Iterator[Outcome]:
 @check("listing.driver", Category.DRIVER)
 def driver(listing: Listing) -> Iterator[Outcome]:
     """Neither nvidia-smi nor the image's banner complains of the driver."""
-    troubles = [trouble for trouble in _DRIVER_TROUBLES if _said(listing, trouble)]
-    if not troubles:
+    concerns = [concern for concern in _DRIVER_CONCERNS if _said(listing, concern)]
+    if not concerns:
         if "driver" not in listing.versions:
             yield skip("The listing does not show the driver.")
         return
-    summary, category, action, fix = _DRIVER_TROUBLES[troubles[0]]
-    evidence = [text for trouble in troubles for text in _said(listing, trouble)]
+    summary, category, action, fix = _DRIVER_CONCERNS[concerns[0]]
+    evidence = [text for concern in concerns for text in _said(listing, concern)]
     if listing.cuda_available:
         yield warn(
             f"{summary} Elsewhere the listing says that CUDA works.",
@@ -119,12 +119,12 @@ def driver(listing: Listing) -> Iterator[Outcome]:
 @check("listing.gpus", Category.GPU_HARDWARE)
 def gpus(listing: Listing) -> Iterator[Outcome]:
     """Neither nvidia-smi nor the image's banner complains of a GPU."""
-    troubles = [trouble for trouble in _GPU_TROUBLES if _said(listing, trouble)]
-    for trouble in troubles[:1]:
-        summary, category, action, fix = _GPU_TROUBLES[trouble]
-        evidence = [text for each in troubles for text in _said(listing, each)]
+    concerns = [concern for concern in _GPU_CONCERNS if _said(listing, concern)]
+    for concern in concerns[:1]:
+        summary, category, action, fix = _GPU_CONCERNS[concern]
+        evidence = [text for each in concerns for text in _said(listing, each)]
         yield fail(summary, evidence=evidence, fix=fix, action=action, category=category)
-    if not troubles and not (listing.gpus and "nvidia-smi" in listing.programs):
+    if not concerns and not (listing.gpus and "nvidia-smi" in listing.programs):
         yield skip("The listing has no table from nvidia-smi.")
 
 
@@ -134,7 +134,7 @@ def shm(listing: Listing) -> Iterator[Outcome]:
 
     NCCL and DataLoader workers both need more than Docker's default of 64 MB.
     """
-    if evidence := _said(listing, Trouble.SMALL_SHM):
+    if evidence := _said(listing, Concern.SMALL_SHM):
         yield warn(
             "/dev/shm has 64 MB, which NCCL and DataLoader workers can run out of.",
             evidence=evidence,
@@ -153,7 +153,7 @@ def torch_imports(listing: Listing) -> Iterator[Outcome]:
     by_program = {torch.program: torch.version for torch in reversed(listing.torches)}
     evidence = [f"{torch.version}  ({torch.program})" for torch in listing.torches]
     try_import = commented(command("python", "-c", "import torch; print(torch.__file__)"), _RERUN)
-    if unknown := _said(listing, Trouble.NO_TORCH):
+    if unknown := _said(listing, Concern.NO_TORCH):
         if "pip" in by_program:
             summary = f"pip lists torch {by_program['pip']}, but collect_env could not import it."
             yield fail(summary, evidence=unknown, fix=try_import)

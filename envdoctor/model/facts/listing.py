@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from envdoctor.model.fact import Component, Fact
 from envdoctor.model.finding import Word
 
-__all__ = ["Complaint", "ListedTorch", "Listing", "Trouble"]
+__all__ = ["Complaint", "Concern", "ListedTorch", "Listing"]
 
 
-class Trouble(Word):
+class Concern(Word):
     """What nvidia-smi, collect_env and the banner of an NGC image can complain of."""
 
     NO_DRIVER = "no-driver"
@@ -27,7 +27,7 @@ class Trouble(Word):
 
 @dataclass(frozen=True)
 class Complaint:
-    trouble: Trouble
+    concern: Concern
     #: The program's own words.
     text: str
 

@@ -6,7 +6,7 @@ Each reader finds one program's lines anywhere in the text and yields statements
 import re
 
 from envdoctor.model.fact import Absent, Fact
-from envdoctor.model.facts import Complaint, Environment, Interpreter, Listing, Packages, System, Torch, Trouble
+from envdoctor.model.facts import Complaint, Concern, Environment, Interpreter, Listing, Packages, System, Torch
 from envdoctor.model.snapshot import Snapshot
 from envdoctor.model.versions import numbers
 from envdoctor.sources.listing import nvidia, packages, reports, stack
@@ -83,8 +83,8 @@ def _gpus(said: Statements) -> tuple[str, ...]:
 
 
 def _complaints(said: Statements) -> tuple[Complaint, ...]:
-    found = ((trouble, one.value) for trouble in Trouble for one in said.about(Topic.COMPLAINT, trouble)[:16])
-    return tuple(Complaint(trouble, redact(text)) for trouble, text in dict.fromkeys(found))
+    found = ((concern, one.value) for concern in Concern for one in said.about(Topic.COMPLAINT, concern)[:16])
+    return tuple(Complaint(concern, redact(text)) for concern, text in dict.fromkeys(found))
 
 
 def _system(said: Statements) -> System | None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from envdoctor.model.facts import Trouble
+from envdoctor.model.facts import Concern
 from envdoctor.sources.listing.paste import Line
 from envdoctor.sources.listing.statements import DOTTED, VERSION, Program, Statement, Topic
 from envdoctor.util.text import shorten
@@ -33,35 +33,35 @@ _VALUES = [
     )
 ]
 _COMPLAINTS = [
-    (program, trouble, re.compile(pattern, re.IGNORECASE))
-    for program, trouble, pattern in (
+    (program, concern, re.compile(pattern, re.IGNORECASE))
+    for program, concern, pattern in (
         (
             Program.SMI,
-            Trouble.NO_DRIVER,
+            Concern.NO_DRIVER,
             r"NVIDIA-SMI has failed because it couldn.t communicate with the NVIDIA driver",
         ),
-        (Program.SMI, Trouble.NO_DRIVER, r"NVIDIA-SMI couldn.t find libnvidia-ml\.so"),
-        (Program.SMI, Trouble.DRIVER_MISMATCH, r"Failed to initialize NVML: Driver/library version mismatch"),
-        (Program.SMI, Trouble.NO_ACCESS, r"Failed to initialize NVML: (?:Unknown Error|Insufficient Permissions)"),
-        (Program.SMI, Trouble.NO_ACCESS, r"Failed to initialize NVML: GPU access blocked by the operating system"),
+        (Program.SMI, Concern.NO_DRIVER, r"NVIDIA-SMI couldn.t find libnvidia-ml\.so"),
+        (Program.SMI, Concern.DRIVER_MISMATCH, r"Failed to initialize NVML: Driver/library version mismatch"),
+        (Program.SMI, Concern.NO_ACCESS, r"Failed to initialize NVML: (?:Unknown Error|Insufficient Permissions)"),
+        (Program.SMI, Concern.NO_ACCESS, r"Failed to initialize NVML: GPU access blocked by the operating system"),
         (
             Program.SMI,
-            Trouble.GPU_LOST,
+            Concern.GPU_LOST,
             r"Unable to determine the device handle for GPU ?[\w:. ]{1,20}: \w+ \w+(?: lost)?",
         ),
-        (Program.BANNER, Trouble.NO_DRIVER, r"The NVIDIA Driver was not detected"),
+        (Program.BANNER, Concern.NO_DRIVER, r"The NVIDIA Driver was not detected"),
         (
             Program.BANNER,
-            Trouble.DRIVER_TOO_OLD,
+            Concern.DRIVER_TOO_OLD,
             rf"This container was built for NVIDIA .{{1,120}}? UNAVAILABLE{_DETAIL}",
         ),
-        (Program.BANNER, Trouble.CUDA_INIT, rf"The NVIDIA Driver is present, but CUDA failed to initialize{_DETAIL}"),
+        (Program.BANNER, Concern.CUDA_INIT, rf"The NVIDIA Driver is present, but CUDA failed to initialize{_DETAIL}"),
         (
             Program.BANNER,
-            Trouble.GPU_UNSUPPORTED,
+            Concern.GPU_UNSUPPORTED,
             r"Detected .{1,60}? GPU, which is not (?:yet )?supported .{1,30}?container",
         ),
-        (Program.BANNER, Trouble.SMALL_SHM, r"The SHMEM allocation limit is set to the default of 64MB"),
+        (Program.BANNER, Concern.SMALL_SHM, r"The SHMEM allocation limit is set to the default of 64MB"),
     )
 ]
 #: One of these is in the line where any of the messages above starts.
@@ -76,9 +76,9 @@ def messages(lines: Sequence[Line]) -> Iterator[Statement]:
         for program, topic, pattern in _VALUES:
             if (match := pattern.search(text)) and match.start() < len(line.text):
                 yield Statement(program, line.number, topic, match[1])
-        for program, trouble, pattern in _COMPLAINTS:
+        for program, concern, pattern in _COMPLAINTS:
             if (match := pattern.search(text)) and match.start() < len(line.text):
-                yield Statement(program, line.number, Topic.COMPLAINT, match[0], trouble)
+                yield Statement(program, line.number, Topic.COMPLAINT, match[0], concern)
 
 
 #: Index, name, persistence mode (the driver model on Windows), bus address, display, uncorrected ECC errors.
@@ -102,9 +102,9 @@ def gpus(lines: Sequence[Line]) -> Iterator[Statement]:
             yield Statement(Program.SMI, line.number, Topic.GPU, name, index)
             if errors.isdigit() and errors.strip("0"):
                 words = f"GPU {index} has {errors} under Volatile Uncorr. ECC"
-                yield Statement(Program.SMI, line.number, Topic.COMPLAINT, words, Trouble.ECC)
+                yield Statement(Program.SMI, line.number, Topic.COMPLAINT, words, Concern.ECC)
         if _BROKEN_SENSORS.match(line.text):
-            yield Statement(Program.SMI, line.number, Topic.COMPLAINT, shorten(line.text, 100), Trouble.GPU_ERROR)
+            yield Statement(Program.SMI, line.number, Topic.COMPLAINT, shorten(line.text, 100), Concern.GPU_ERROR)
         for index, name in _LISTED.findall(line.text):
             yield Statement(Program.SMI, line.number, Topic.GPU, name, index)
         if match := _QUERIED.fullmatch(line.text):

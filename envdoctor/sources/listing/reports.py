@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from envdoctor.model.facts import Trouble, canonical_name
+from envdoctor.model.facts import Concern, canonical_name
 from envdoctor.sources.listing.paste import Line
 from envdoctor.sources.listing.statements import CPU_BUILD, DOTTED, VERSION, Program, Statement, Topic
 
@@ -70,7 +70,7 @@ def _collected(text: str) -> Iterator[tuple[Topic, str, str]]:
     for name, value in _ALLOCATOR.findall(text):
         yield Topic.VARIABLE, value, name
     for words in _NO_TORCH.findall(text):
-        yield Topic.COMPLAINT, words, Trouble.NO_TORCH
+        yield Topic.COMPLAINT, words, Concern.NO_TORCH
 
 
 _REPRO = re.compile(rf"(?:^|# ?)(torch|cuda|nvfuser) version: ({VERSION})", re.IGNORECASE)

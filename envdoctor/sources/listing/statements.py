@@ -49,7 +49,7 @@ class Topic(Enum):
     CPU = auto()
     PRODUCT = auto()
     RELEASE = auto()
-    #: Each of these is stated many times, under a key: an index, a name, a path or a kind of trouble.
+    #: Each of these is stated many times, under a key: an index, a name, a path or a kind of concern.
     GPU = auto()
     PACKAGE = auto()
     CONDA_BUILD = auto()
