@@ -1,0 +1,61 @@
+"""Tries the CUDA driver, without torch, on every GPU that the job can see."""
+
+import re
+from collections.abc import Sequence
+
+from envdoctor.model.facts import CudaDevice, CudaDriver, Nvml
+from envdoctor.model.step import Step
+from envdoctor.model.versions import from_code
+from envdoctor.model.wiring import probe
+from envdoctor.probes.lab import Lab
+from envdoctor.probes.resume import resumed, step_of
+from envdoctor.probes.run import Run
+
+#: Seconds.
+START_LIMIT, GPU_LIMIT = 45, 20
+#: Free memory without which a GPU is left alone, as a context could push its owner out of memory.
+ROOM_FOR_A_CONTEXT = 2 << 30
+#: Free memory, beside a context, that the other probes need.
+ROOM_FOR_MORE = 1 << 30
+_PROHIBITED, _EXCLUSIVE_PROCESS = 2, 3
+
+
+@probe("CUDA driver")
+def cuda_driver(lab: Lab, nvml: Nvml | None) -> CudaDriver:
+    gpus = nvml.gpus if nvml else ()
+    full = [gpu.pci for gpu in gpus if gpu.busy and (gpu.memory or 0) - (gpu.memory_used or 0) < ROOM_FOR_A_CONTEXT]
+
+    def ask(done: Sequence[Step] = ()) -> Run:
+        args = {"done": [step.name for step in done], "full": full, "start_limit": START_LIMIT, "gpu_limit": GPU_LIMIT}
+        return lab.run("from envdoctor_probe.cuda_devices import main; main()", args=args)
+
+    with lab.gpus:
+        run = resumed(ask(), ask, "start")
+    release = re.search(r"\.so\.(\d{3,}(\.\d+)+)$", run.values.get("real_path") or "")
+    return CudaDriver(
+        start=step_of(run, "start"),
+        cuda_version=from_code("cuda", run.values["version"]) if run.values.get("version") else None,
+        devices=tuple(_device(run, ordinal) for ordinal in range(run.values.get("count", 0))),
+        library=run.values.get("library"),
+        real_path=run.values.get("real_path"),
+        version=release[1] if release else None,
+        error_code=run.values.get("start code"),
+    )
+
+
+def _device(run: Run, ordinal: int) -> CudaDevice:
+    name = f"gpu {ordinal}"
+    seen, copy = run.values.get(name, {}), step_of(run, name)
+    return CudaDevice(
+        ordinal,
+        pci=seen.get("pci"),
+        uuid=seen.get("uuid"),
+        name=seen.get("name"),
+        capability=seen.get("capability"),
+        usable=copy.passed and seen["free"] >= ROOM_FOR_MORE,
+        exclusive=seen.get("mode") == _EXCLUSIVE_PROCESS,
+        dma_buf=None if seen.get("dma_buf") is None else bool(seen["dma_buf"]),
+        prohibited=seen.get("mode") == _PROHIBITED,
+        copy=copy,
+        error_code=run.values.get(f"{name} code"),
+    )
