@@ -36,6 +36,8 @@ class Container(Fact, key="container", machine=True):
     numa_error: str | None = None
     #: Ranks on this node, where the launcher's variables tell.
     ranks: int | None = None
+    #: Nodes in the job, likewise.
+    nodes: int | None = None
     #: NVIDIA's device nodes that exist and that this user may not read and write.
     denied_nodes: tuple[str, ...] = ()
     #: The nodes in /dev/nvidia-caps-imex-channels.
