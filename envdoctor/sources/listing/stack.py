@@ -3,10 +3,11 @@
 import re
 from collections.abc import Mapping
 
+from envdoctor.model.builds import same_build
 from envdoctor.model.fact import Component
 from envdoctor.model.facts import ListedTorch, Package, Packages, Torch, in_gpu_stack
 from envdoctor.model.versions import numbers
-from envdoctor.sources.listing.statements import CPU_BUILD, Program, Statements, Topic, agree
+from envdoctor.sources.listing.statements import CPU_BUILD, Program, Statements, Topic
 
 #: For each component: its wheels, its conda packages, and the variable that an NGC image declares it in.
 _LIBRARIES = {
@@ -48,7 +49,7 @@ def named_torches(said: Statements) -> tuple[ListedTorch, ...]:
     statements = [*said.about(Topic.TORCH), *said.about(Topic.PACKAGE, "torch"), *said.about(Topic.PACKAGE, "pytorch")]
     torches: list[ListedTorch] = []
     for statement in sorted(statements, key=lambda one: (list(Program).index(one.program), -len(one.value))):
-        if len(torches) < len(Program) and not any(agree(statement.value, torch.version) for torch in torches):
+        if len(torches) < len(Program) and not any(same_build(statement.value, torch.version) for torch in torches):
             torches.append(ListedTorch(statement.program.value, statement.value))
     return tuple(torches)
 
@@ -56,7 +57,7 @@ def named_torches(said: Statements) -> tuple[ListedTorch, ...]:
 def read_torch(said: Statements, version: str) -> Torch | None:
     """None unless the listing tells what torch was built for."""
     tag = version.lower().partition("+")[2]
-    conda = next((one.value for key, one in said.keyed(Topic.CONDA_BUILD).items() if agree(key, version)), "")
+    conda = next((one.value for key, one in said.keyed(Topic.CONDA_BUILD).items() if same_build(key, version)), "")
     commit = re.search(r"(?:^|\.|git)([0-9a-f]{7,40})(?:\.|$)", tag)
     git = commit[1] if commit else None
     stated = said.only(Topic.TORCH_CUDA, "torch's CUDA")
@@ -89,7 +90,7 @@ def read_versions(said: Statements, packages: Packages, torch: str | None, build
             conda = next((package.version for package in map(packages.get, conda_names) if package), None)
             versions[name] = wheels[name] or conda or variables.get(variable)
         versions["cudnn"] = wheels["cudnn"] or _bundled_cudnn(said, torch) or versions["cudnn"]
-        if cuda and (stated_cuda or not agree(cuda, versions["cuda"] or "none")):
+        if cuda and (stated_cuda or not same_build(cuda, versions["cuda"] or "none")):
             versions["cuda"] = cuda
     versions["torch"] = torch or variables.get("PYTORCH_VERSION")
     versions["nvfuser"] = said.only(Topic.NVFUSER, "nvFuser") or versions.get("nvfuser")
@@ -111,7 +112,7 @@ def _wheel(packages: Packages, stem: str, cuda: str | None) -> str | None:
 def _bundled_cudnn(said: Statements, torch: str | None) -> str | None:
     """The pytorch channel's packages carry their own cuDNN, and name it in the build string."""
     for version, build in said.keyed(Topic.CONDA_BUILD).items():
-        if torch and agree(version, torch) and (match := re.search(r"cudnn(\d+\.\d+\.\d+)", build.value)):
+        if torch and same_build(version, torch) and (match := re.search(r"cudnn(\d+\.\d+\.\d+)", build.value)):
             return match[1]
     return None
 
@@ -119,7 +120,7 @@ def _bundled_cudnn(said: Statements, torch: str | None) -> str | None:
 def _image_variables(said: Statements, torch: str | None) -> Mapping[str, str]:
     """The versions that an NGC image declares hold only while its own torch is the one in use."""
     own = said.first(Topic.VARIABLE, "PYTORCH_VERSION")
-    if not own or not said.about(Topic.VARIABLE, "NVIDIA_PYTORCH_VERSION") or not agree(own, torch or own):
+    if not own or not said.about(Topic.VARIABLE, "NVIDIA_PYTORCH_VERSION") or not same_build(own, torch or own):
         return {}
     values = {name: statement.value for name, statement in said.keyed(Topic.VARIABLE).items()}
     return {
@@ -133,6 +134,6 @@ def system_cudnn(said: Statements) -> Component | None:
     """None where ld.so.cache has several releases."""
     files = said.keyed(Topic.CUDNN_FILE)
     path = max(files, key=lambda path: len(files[path].value), default=None)
-    if path is None or not all(agree(file.value, files[path].value) for file in files.values()):
+    if path is None or not all(same_build(file.value, files[path].value) for file in files.values()):
         return None
     return Component(files[path].value, path)

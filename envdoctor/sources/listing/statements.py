@@ -1,12 +1,11 @@
 """What the programs in a listing state, and how their statements are reconciled."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from envdoctor.model.builds import same_build
 from envdoctor.model.finding import Word
-from envdoctor.model.versions import numbers, same_release
 from envdoctor.util.errors import InputError
 from envdoctor.util.text import shorten
 
@@ -73,18 +72,10 @@ class Statement:
     key: str = ""
 
 
-def agree(one: str, other: str) -> bool:
-    """Whether two values can describe one thing, as `2.5.0` and `2.5.0+cu124` or a short and a long commit do."""
-    if not numbers(one) or not numbers(other):
-        shorter, longer = sorted((one.lower().removesuffix("..."), other.lower().removesuffix("...")), key=len)
-        return longer.startswith(shorter)
-    shorter, longer = sorted((_build(one), _build(other)), key=len)
-    return same_release(one, other) and longer.startswith(shorter)
-
-
-def _build(version: str) -> str:
-    """What follows the plus, without the zeros that pip drops: it writes `nv25.03` as `nv25.3`."""
-    return re.sub(r"(?<![^.])0+(?=\d)", "", version.lower().partition("+")[2])
+def _agree(one: str, other: str) -> bool:
+    """Two versions, or two names, of which nvidia-smi's table may have cut one."""
+    shorter, longer = sorted((one.lower(), other.lower()), key=lambda name: len(name.removesuffix("...")))
+    return same_build(shorter, longer) or (shorter.endswith("...") and longer.startswith(shorter[:-3]))
 
 
 class Statements:
@@ -118,7 +109,7 @@ class Statements:
             return None
         fullest = max(rivals, key=lambda statement: len(statement.value))
         for rival in rivals:
-            if not agree(rival.value, fullest.value):
+            if not _agree(rival.value, fullest.value):
                 one, other = sorted((rival, fullest), key=lambda statement: statement.line)
                 raise InputError(
                     f"{self._origin} shows more than one environment: {what} is {shorten(one.value, 60)} on line"

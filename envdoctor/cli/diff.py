@@ -1,0 +1,76 @@
+"""envdoctor diff"""
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from envdoctor.cli import options as o
+from envdoctor.cli.output import emit, ensure_writable, new_page
+from envdoctor.diff.compare import compare
+from envdoctor.diff.render import diff_markdown, write_diff
+from envdoctor.engine.assess import assess
+from envdoctor.engine.examine import examine
+from envdoctor.engine.plugins import load_plugins
+from envdoctor.model.codec import document
+from envdoctor.model.fact import Level
+from envdoctor.util.progress import on_stderr
+
+
+def command(
+    before: Annotated[str, typer.Argument(metavar="A", help=f"The older or the good one: {o.TARGET_HELP}")],
+    after: Annotated[str, typer.Argument(metavar="B", help="The one to compare with it, in any of those forms.")],
+    everything: Annotated[
+        bool, typer.Option("--all", "--verbose", "-v", help="List ordinary packages too. JSON always does.")
+    ] = False,
+    format: o.FormatOption = o.Format.TEXT,
+    output: o.Output = None,
+    level: o.LevelOption = Level.QUICK,
+    python: o.Python = None,
+    only: o.Only = None,
+    skip: o.Skip = None,
+    timeout: o.Timeout = None,
+    driver: o.Driver = None,
+    gpu: o.GpuOption = None,
+    config: o.Config = None,
+    checks_dirs: o.ChecksDirs = None,
+    images_dirs: o.ImagesDirs = None,
+    platform: o.Platform = None,
+    plain_http: o.PlainHttp = False,
+) -> None:
+    """Show what differs between two images, nodes or listings, riskiest first.
+
+    Exit codes: 0 same, 1 different, 2 bad usage or input, 3 too little could be compared.
+    """
+    request = o.make_request(
+        before,
+        after,
+        level=level,
+        python=python,
+        only=only,
+        skip=skip,
+        timeout=timeout,
+        driver=driver,
+        gpu=gpu,
+        config=config,
+        images_dirs=images_dirs,
+        platform=platform,
+        plain_http=plain_http,
+    )
+    ensure_writable(output)
+    plugins = load_plugins(checks_dirs or ())
+    whole = replace(request, only=(), skip=())  # they select findings, and must not narrow what is gathered
+    with on_stderr() as progress:
+        old = examine(before, whole, plugins, progress)
+        new = old if after == before else examine(after, whole, plugins, progress)
+    diff = compare(old, new, assess(old, request, plugins).findings, assess(new, request, plugins).findings)
+
+    if format is o.Format.JSON:
+        emit(document(diff), output)
+    elif format is o.Format.MARKDOWN:
+        emit(diff_markdown(diff, everything), output)
+    else:
+        page = new_page(output)
+        write_diff(page, diff, everything)
+        emit(str(page), output)
+    raise typer.Exit(diff.verdict.exit_code)

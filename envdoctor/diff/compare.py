@@ -1,0 +1,104 @@
+"""Compares two snapshots. It reads nothing and runs nothing."""
+
+from collections.abc import Iterator, Sequence
+
+from envdoctor.diff import libraries, packages, settings, stack, traits
+from envdoctor.diff.model import Change, Diff, Kind, Likeness, Origin, Risk, StackRow
+from envdoctor.diff.side import Side
+from envdoctor.model.facts import Environment, Libraries, NcclPlugins, Nvml, Packages, Rdma, System, SystemPackages
+from envdoctor.model.finding import Finding, Status
+from envdoctor.model.snapshot import Snapshot
+from envdoctor.util.text import listed
+
+_SUBJECTS = {
+    Packages: "Python packages",
+    Libraries: "library files",
+    NcclPlugins: "NCCL's plugins",
+    Environment: "settings",
+    System: "the operating system",
+    SystemPackages: "system packages",
+    Nvml: "the GPUs' state",
+    Rdma: "RDMA hardware",
+}
+
+
+def compare(
+    before: Snapshot, after: Snapshot, old_findings: Sequence[Finding] = (), new_findings: Sequence[Finding] = ()
+) -> Diff:
+    """What differs, of all that both sides know."""
+    old, new = Side(before), Side(after)
+    rows = stack.stack_rows(old, new)
+    changes = sorted(
+        _changes(rows, old, new),
+        key=lambda change: (list(Risk).index(change.risk), change.ordinary, list(Kind).index(change.kind)),
+    )
+    gpus = traits.GPUS.of(old), traits.GPUS.of(new)
+    if any(gpus):
+        rows.insert(0, StackRow("gpus", *gpus, changed=all(gpus) and gpus[0] != gpus[1]))
+    appeared, vanished = _only_in(new_findings, old_findings), _only_in(old_findings, new_findings)
+    unfinished = [
+        f"{snapshot.target} was not examined to the end ({key}: {why.reason})."
+        for snapshot in (before, after)
+        for key, why in snapshot.absent.items()
+        if why.unfinished
+    ]
+    if changes or appeared or vanished:
+        verdict = Likeness.DIFFERENT
+    else:
+        verdict = Likeness.SAME if _overlap(rows, before, after) and not unfinished else Likeness.INCONCLUSIVE
+    return Diff(
+        verdict=verdict,
+        before=Origin(before.target, before.kind),
+        after=Origin(after.target, after.kind),
+        stack=tuple(rows),
+        changes=tuple(changes),
+        appeared=appeared,
+        vanished=vanished,
+        not_compared=(*_gaps(before, after), *_gaps(after, before), *unfinished),
+    )
+
+
+def _changes(rows: list[StackRow], before: Side, after: Side) -> Iterator[Change]:
+    components = list(stack.component_changes(rows, before, after))
+    told = {change.name for change in components}
+    wheels = list(packages.package_changes(before, after, told))
+    yield from components
+    yield from libraries.torch_changes(before, after, told)
+    yield from libraries.architecture_changes(before, after)
+    yield from libraries.library_changes(before, after, told | {change.name for change in wheels})
+    yield from libraries.plugin_changes(before, after)
+    yield from settings.setting_changes(before, after)
+    yield from traits.trait_changes(before, after)
+    yield from wheels
+    yield from packages.system_package_changes(before, after)
+
+
+def _only_in(findings: Sequence[Finding], others: Sequence[Finding]) -> tuple[Finding, ...]:
+    """The problems for which the other side was checked too, and which it does not have."""
+    checked = {other.id for other in others if other.status is not Status.SKIP}
+    shared = {_identity(other) for other in others}
+    problems = (one for one in findings if one.status in (Status.FAIL, Status.WARN) or _is_advisory(one))
+    only = [one for one in problems if one.id in checked and _identity(one) not in shared]
+    return tuple(sorted(only, key=lambda one: -list(Status).index(one.status)))
+
+
+def _is_advisory(finding: Finding) -> bool:
+    return finding.topic == "advisory" and finding.status not in (Status.PASS, Status.SKIP)
+
+
+def _identity(finding: Finding) -> tuple[str, Status, str | None]:
+    """An advisory's subject names it. Any other subject is a path or an address, which two sides need not share."""
+    return finding.id, finding.status, finding.subject if _is_advisory(finding) else None
+
+
+def _overlap(rows: Sequence[StackRow], before: Snapshot, after: Snapshot) -> bool:
+    shared_facts = any(before.get(fact) and after.get(fact) for fact in _SUBJECTS)
+    return shared_facts or any(row.before and row.after for row in rows) or before.facts == after.facts != {}
+
+
+def _gaps(snapshot: Snapshot, other: Snapshot) -> Iterator[str]:
+    if unknown := [words for fact, words in _SUBJECTS.items() if other.get(fact) and not snapshot.get(fact)]:
+        yield f"{snapshot.target} does not tell of {listed(unknown, len(unknown))}."
+    own, others = snapshot.get(Packages), other.get(Packages)
+    if own and others and not own.complete:
+        yield f"{snapshot.target} lists only some packages; those that it leaves out may be installed."

@@ -1,0 +1,77 @@
+"""The answer of `diff`."""
+
+from dataclasses import dataclass
+
+from envdoctor.model.finding import Finding, Word
+
+
+class Kind(Word):
+    COMPONENT = "component"
+    LIBRARY = "library"
+    HARDWARE = "hardware"
+    ENV = "env"
+    OS = "os"
+    PACKAGE = "package"
+
+
+class Risk(Word):
+    HIGH = "high"
+    MEDIUM = "medium"
+    LOW = "low"
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Kind
+    name: str
+    #: None where the thing is not installed, or not set.
+    before: str | None
+    after: str | None
+    risk: Risk
+    why: str
+    #: Reports for people only count it, unless asked for all.
+    ordinary: bool = False
+
+
+#: In a `StackRow`, a part that is known not to be installed.
+NONE = "none"
+
+
+@dataclass(frozen=True)
+class StackRow:
+    name: str
+    #: None where that side does not tell.
+    before: str | None
+    after: str | None
+    changed: bool
+
+
+@dataclass(frozen=True)
+class Origin:
+    target: str
+    kind: str
+
+
+class Likeness(Word):
+    SAME = "same"
+    DIFFERENT = "different"
+    #: No difference was found, but the sides have nothing in common, or one was not examined to the end.
+    INCONCLUSIVE = "inconclusive"
+
+    @property
+    def exit_code(self) -> int:
+        return {Likeness.SAME: 0, Likeness.DIFFERENT: 1, Likeness.INCONCLUSIVE: 3}[self]
+
+
+@dataclass(frozen=True)
+class Diff:
+    verdict: Likeness
+    before: Origin
+    after: Origin
+    stack: tuple[StackRow, ...] = ()
+    changes: tuple[Change, ...] = ()
+    #: Problems that only the second side has, and those that only the first has.
+    appeared: tuple[Finding, ...] = ()
+    vanished: tuple[Finding, ...] = ()
+    #: Sentences on what one side knows and the other does not.
+    not_compared: tuple[str, ...] = ()

@@ -1,0 +1,80 @@
+"""Python's packages and the system's."""
+
+import re
+from collections.abc import Iterator, Mapping, Set
+
+from envdoctor.diff.model import Change, Kind, Risk
+from envdoctor.diff.side import Side
+from envdoctor.model.facts import Package, Packages, SystemPackages, canonical_name, in_gpu_stack
+
+#: The wheels of each library among the components.
+_WHEELS = re.compile(r"nvidia-(?:(cuda)-runtime|cuda-(nvrtc)|(nccl|cudnn|cublas|nvjitlink))(?:-cu\d+)?")
+#: Packages outside the GPU stack that bring GPU code or drive a distributed job.
+_NEAR_THE_GPU = re.compile(
+    r"deepspeed|megatron-.*|nemo-toolkit|vllm|lightning-thunder|bitsandbytes|cupy.*|flashinfer.*|mpi4py|torchao|.*-cu\d+"
+)
+_SYSTEM_NEAR_THE_GPU = re.compile(
+    r"nccl|cudnn|cublas|cuda-compat|ibverbs|rdma|libfabric|\befa\b|ucx|openmpi|hpcx|gdrcopy"
+)
+_ORDINARY = "An ordinary package."
+
+
+def package_changes(before: Side, after: Side, changed: Set[str]) -> Iterator[Change]:
+    """`changed` names the components whose change is told already."""
+    old, new = before.snapshot.get(Packages), after.snapshot.get(Packages)
+    if not old or not new:
+        return
+    olds, news = ({package.name: package.version for package in side.installed} for side in (old, new))
+    for name, was, now in _differing(olds, news, old.complete, new.complete):
+        if name in changed:
+            continue
+        if (component := _component(name)) in changed:
+            yield Change(Kind.PACKAGE, name, was, now, Risk.LOW, f"Part of the change of {component}.", ordinary=True)
+        elif in_gpu_stack(name):
+            yield Change(Kind.PACKAGE, name, was, now, Risk.MEDIUM, "Part of the GPU stack.")
+        elif _NEAR_THE_GPU.fullmatch(name):
+            yield Change(Kind.PACKAGE, name, was, now, Risk.MEDIUM, "It brings GPU code or drives the job's ranks.")
+        elif name == "numpy" and was and now and was[0] != now[0]:
+            why = "Extensions that were built for NumPy 1 do not import under NumPy 2."
+            yield Change(Kind.PACKAGE, name, was, now, Risk.MEDIUM, why)
+        else:
+            yield Change(Kind.PACKAGE, name, was, now, Risk.LOW, _ORDINARY, ordinary=True)
+
+
+def _component(name: str) -> str | None:
+    """The component that a package is, or is a part of."""
+    if wheel := _WHEELS.fullmatch(name):
+        return next(filter(None, wheel.groups()))
+    if name.startswith("transformer-engine-"):
+        return "transformer-engine"
+    return next(iter(Packages((Package(name, ""),)).components()), None)
+
+
+def system_package_changes(before: Side, after: Side) -> Iterator[Change]:
+    if not before.snapshot.get(SystemPackages) or not after.snapshot.get(SystemPackages):
+        return
+    for name, was, now in _differing(_system_packages(before), _system_packages(after), True, True):
+        if _SYSTEM_NEAR_THE_GPU.search(name):
+            yield Change(Kind.PACKAGE, name, was, now, Risk.MEDIUM, "A system package of the GPU or network stack.")
+        else:
+            yield Change(Kind.PACKAGE, name, was, now, Risk.LOW, _ORDINARY, ordinary=True)
+
+
+def _system_packages(side: Side) -> dict[str, str]:
+    """Without the conda packages that Python's own list has."""
+    python = {package.name for package in (side.snapshot.get(Packages) or Packages()).installed}
+    return {
+        f"{package.manager}:{package.name}": package.version
+        for package in (side.snapshot.get(SystemPackages) or SystemPackages()).installed
+        if package.manager != "conda" or canonical_name(package.name) not in python
+    }
+
+
+def _differing(
+    olds: Mapping[str, str], news: Mapping[str, str], all_old: bool, all_new: bool
+) -> Iterator[tuple[str, str | None, str | None]]:
+    """A package that a partial list does not name may still be installed."""
+    for name in sorted({*olds, *news}):
+        was, now = olds.get(name), news.get(name)
+        if was != now and (was is not None or all_old) and (now is not None or all_new):
+            yield name, was, now

@@ -1,0 +1,64 @@
+"""One side of a comparison: a snapshot, and what it can be relied on to know."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from envdoctor.model.fact import Component
+from envdoctor.model.facts import Environment, Host, Interpreter, Libraries, Listing, Nvml, Packages
+from envdoctor.model.snapshot import Snapshot
+
+#: The components that are shared libraries. Any other, but for Python and the driver, is a Python package.
+LIBRARY_COMPONENTS = ("cuda", "cudnn", "cublas", "nccl", "nvrtc", "nvjitlink")
+
+
+@dataclass(frozen=True)
+class Side:
+    snapshot: Snapshot
+
+    @property
+    def examined(self) -> bool:
+        """Whether its files were read. A listing or a matrix entry only declares, and may round or leave out."""
+        return self.snapshot.kind in ("machine", "image")
+
+    @cached_property
+    def components(self) -> dict[str, Component]:
+        """The job's own stack. "driver" is the machine's, whichever libcuda loads."""
+        found = dict(self.snapshot.components())
+        library, kernel = found.pop("driver", Component(None)), found.pop("kernel-driver", Component(None))
+        listing, nvml = self.snapshot.get(Listing), self.snapshot.get(Nvml)
+        if listing:  # which fills its gaps with the machine's CUDA and cuDNN
+            found = {name: part for name, part in found.items() if name in listing.versions}
+        driver = kernel.version or (nvml.driver_version if nvml else None)
+        if driver or (self.snapshot.kind in ("machine", "listing") and library.version):
+            found["driver"] = Component(driver or library.version)
+        if (interpreter := self.snapshot.get(Interpreter)) and interpreter.version:
+            found["python"] = Component(interpreter.version)
+        return found
+
+    def lacks(self, component: str) -> bool:
+        """Whether a component is known not to be installed."""
+        if component in self.components or component in ("driver", "python"):
+            return False
+        if component in LIBRARY_COMPONENTS:
+            return self.examined and self.snapshot.get(Libraries) is not None
+        packages = self.snapshot.get(Packages)
+        return packages is not None and packages.complete
+
+    def portable(self, text: str) -> str:
+        """A path or a value without what differs between two copies of one environment, or two like nodes."""
+        for place, name in self._places:
+            text = re.sub(rf"(?<![\w./-]){re.escape(place)}(?![\w-])", name, text)
+        text = re.sub(r"\b(GPU|MIG)-[0-9a-f]{8}[0-9a-f-]*", r"\1-<uuid>", text)
+        return re.sub(r"/python3\.\d+/", "/python3/", text)
+
+    @cached_property
+    def _places(self) -> list[tuple[str, str]]:
+        get = self.snapshot.get
+        interpreter, environment, host = get(Interpreter), get(Environment), get(Host)
+        places = {
+            "<prefix>": interpreter.prefix if interpreter else None,
+            "<home>": environment.get("HOME") if environment else None,
+            "<host>": host.name if host else None,
+        }
+        return [(place, name) for name, place in places.items() if place and place not in ("/", "/usr", "/usr/local")]

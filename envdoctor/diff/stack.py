@@ -1,0 +1,105 @@
+"""The GPU stack: its versions side by side, and what each change of one risks."""
+
+from collections.abc import Iterator
+
+from envdoctor.diff.model import NONE, Change, Kind, Risk, StackRow
+from envdoctor.diff.side import Side
+from envdoctor.model.builds import same_build
+from envdoctor.model.facts import Libraries, Library, Packages
+from envdoctor.model.versions import numbers
+
+#: From the bottom of the stack up: how many leading numbers make a change a high risk, and what hangs on the part.
+_PARTS = {
+    "driver": (1, "everything on the GPU goes through it"),
+    "cuda": (2, "every kernel is launched through it"),
+    "cudnn": (2, "it picks the kernels for convolutions and attention"),
+    "cublas": (2, "it picks the kernels for matrix products"),
+    "nccl": (3, "every collective goes through it, and all ranks need the same one"),
+    "nvrtc": (1, "it compiles kernels at run time"),
+    "nvjitlink": (1, "it links kernels at run time"),
+    "python": (2, "every compiled extension is built for one Python"),
+    "torch": (2, "every compiled extension is built against it"),
+    "triton": (1, "it compiles the kernels of torch.compile"),
+    "transformer-engine": (2, "it runs the FP8 layers and fused attention"),
+    "nvfuser": (3, "it generates kernels, and sets up communication of its own"),
+    "flash-attn": (2, "it runs attention"),
+}
+_OTHER = (0, "it is compiled against torch or CUDA")
+
+
+def stack_rows(before: Side, after: Side) -> list[StackRow]:
+    names = {*before.components, *after.components}
+    ordered = [name for name in _PARTS if name in names] + sorted(names - _PARTS.keys())
+    rows = []
+    for name in ordered:
+        old, new = _version(before, name), _version(after, name)
+        if old or new:
+            rows.append(StackRow(name, old, new, bool(old and new and not _same(name, old, new, before, after))))
+    return rows
+
+
+def _version(side: Side, name: str) -> str | None:
+    return side.components[name].version if name in side.components else NONE if side.lacks(name) else None
+
+
+def _same(name: str, old: str, new: str, before: Side, after: Side) -> bool:
+    if name == "cuda" and (before.snapshot.kind != after.snapshot.kind or len(numbers(old)) != len(numbers(new))):
+        # The third number is the toolkit's update in one source and libcudart's build in another.
+        both_read = before.examined and after.examined and len(numbers(old)) == len(numbers(new))
+        return old == new if both_read else numbers(old)[:2] == numbers(new)[:2]
+    if name == "torch" and before.examined and after.examined:
+        return old == new
+    return same_build(old, new)
+
+
+def component_changes(rows: list[StackRow], before: Side, after: Side) -> Iterator[Change]:
+    for row in rows:
+        if row.changed:
+            old, new = (None if version == NONE else version for version in (row.before, row.after))
+            yield Change(Kind.COMPONENT, row.name, old, new, *_judge(row.name, old, new, before, after))
+
+
+def _judge(name: str, old: str | None, new: str | None, before: Side, after: Side) -> tuple[Risk, str]:
+    weighty, stake = _PARTS.get(name, _OTHER)
+    grave = Risk.HIGH if weighty else Risk.MEDIUM
+    if old is None or new is None:
+        return grave, f"{'Added' if new else 'Removed'}: {stake}."
+    if hidden := _hidden_from_pip(name, before, after):
+        return Risk.HIGH, hidden
+    was, now = numbers(old), numbers(new)
+    differs_at = next((index for index, pair in enumerate(zip(was, now, strict=False)) if pair[0] != pair[1]), None)
+    if differs_at is None:
+        return grave, f"The same release in another build: {stake}."
+    if differs_at < weighty:
+        step = "A downgrade" if now < was else "A new major release" if differs_at == 0 else "A newer release"
+        return Risk.HIGH, f"{step}: {stake}."
+    if name == "python":
+        return Risk.LOW, "Another patch release of the same Python."
+    return Risk.MEDIUM, f"{'An older' if now < was else 'A newer'} release: {stake}."
+
+
+def _hidden_from_pip(name: str, before: Side, after: Side) -> str | None:
+    """Why a library changed, where no package list would show it."""
+    old, new = _main(before, name), _main(after, name)
+    if not old or not new:
+        return None
+    if before.portable(old.path) != after.portable(new.path) and (old.found_by, old.package) != (
+        new.found_by,
+        new.package,
+    ):
+        return f"Another copy loads: {new.path} ({new.found_by}) instead of {old.path} ({old.found_by})."
+    versions = {_package_version(before, old), _package_version(after, new)}
+    if old.package == new.package and len(versions) == 1 and None not in versions:
+        return f"The file {new.name} was replaced, while both package lists say {new.package} {versions.pop()}."
+    return None
+
+
+def _main(side: Side, family: str) -> Library | None:
+    libraries = side.snapshot.get(Libraries)
+    return (libraries.at(side.components[family].path) or libraries.main(family)) if libraries else None
+
+
+def _package_version(side: Side, library: Library) -> str | None:
+    packages = side.snapshot.get(Packages)
+    package = packages.get(library.package) if packages and library.package else None
+    return package.version if package else None

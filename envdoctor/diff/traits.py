@@ -1,0 +1,195 @@
+"""The system and the hardware, each trait in words that two like nodes share: no addresses and no serial numbers."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from envdoctor.diff.model import Change, Kind, Risk
+from envdoctor.diff.side import Side
+from envdoctor.model.fact import Fact
+from envdoctor.model.facts import Allreduce, Container, CudaDriver, Gpu, Host, KernelDriver, Listing, Nvml, Rdma, System
+from envdoctor.model.snapshot import Snapshot
+from envdoctor.util.text import size
+
+F = TypeVar("F", bound=Fact)
+
+
+@dataclass(frozen=True)
+class Reading(Generic[F]):
+    """One way to learn a trait. `describe` gives None where the fact does not tell."""
+
+    fact: type[F]
+    describe: Callable[[F], str | None]
+
+    def __call__(self, snapshot: Snapshot) -> str | None:
+        fact = snapshot.get(self.fact)
+        return self.describe(fact) if fact else None
+
+
+class Trait:
+    """Of the `readings`, the first that tells counts."""
+
+    def __init__(
+        self, kind: Kind, name: str, risk: Risk, why: str, *readings: Callable[[Snapshot], str | None]
+    ) -> None:
+        self.kind, self.name, self.risk, self.why, self.readings = kind, name, risk, why, readings
+
+    def of(self, side: Side) -> str | None:
+        return next(filter(None, (read(side.snapshot) for read in self.readings)), None)
+
+
+def _tally(things: Iterable[str | None]) -> str | None:
+    """`7 x H100, 1 x A100`. None if any is not known."""
+    counts = Counter(things)
+    if None in counts:
+        return None
+    return ", ".join(f"{number} x {thing}" for thing, number in sorted(counts.items(), key=str)) or "none"
+
+
+def _models(names: Iterable[str | None]) -> str | None:
+    """Drivers before release 465 left out the maker's name. nvidia-smi's table cuts long ones."""
+    return _tally(name.removeprefix("NVIDIA ") if name and not name.endswith("...") else None for name in names)
+
+
+def _each_gpu(describe: Callable[[Gpu], str | None]) -> Reading[Nvml]:
+    """Equal values are not counted, as the number of GPUs is a trait of its own."""
+
+    def summarise(nvml: Nvml) -> str | None:
+        values = [describe(gpu) for gpu in nvml.gpus]
+        return _tally(values) if len(set(values)) > 1 else next(iter(values), None)
+
+    return Reading(Nvml, summarise)
+
+
+def _ports(rdma: Rdma) -> str | None:
+    return _tally(f"{port.link_layer or 'EFA'} at {port.rate or 0:g} Gb/s" for port in rdma.ports if port.active)
+
+
+def _firmware(rdma: Rdma) -> str | None:
+    return ", ".join(sorted({device.firmware for device in rdma.devices if device.firmware})) or None
+
+
+def _roughly(number: int | None) -> str:
+    """Defaults are a share of the memory, which like nodes report a little differently."""
+    if number is None:
+        return "unlimited"
+    return "over 16 GiB" if number > 16 << 30 else size(number if number < 1 << 30 else round(number / 2**30) << 30)
+
+
+GPUS = Trait(
+    Kind.HARDWARE,
+    "gpus",
+    Risk.HIGH,
+    "The number or the model of the GPUs differs.",
+    Reading(Nvml, lambda nvml: _models(gpu.name for gpu in nvml.gpus) if nvml.gpus else None),
+    Reading(CudaDriver, lambda cuda: _models(device.name for device in cuda.devices)),
+    Reading(Listing, lambda listing: _models(listing.gpus) if listing.gpus else None),
+)
+_TRAITS = (
+    GPUS,
+    Trait(
+        Kind.HARDWARE,
+        "gpu memory",
+        Risk.MEDIUM,
+        "A job that fits one may not fit the other.",
+        _each_gpu(lambda gpu: f"{round(gpu.memory / 2**30)} GiB" if gpu.memory else None),
+    ),
+    Trait(
+        Kind.HARDWARE,
+        "mig",
+        Risk.HIGH,
+        "A GPU that is split by MIG cannot take part in peer-to-peer copies.",
+        _each_gpu(lambda gpu: "on" if gpu.mig else "off"),
+    ),
+    Trait(
+        Kind.HARDWARE,
+        "nvlinks",
+        Risk.HIGH,
+        "The GPU with the fewest links sets the pace of every collective.",
+        _each_gpu(lambda gpu: f"{len(gpu.nvlinks_up)} up"),
+    ),
+    Trait(
+        Kind.HARDWARE,
+        "pcie width",
+        Risk.MEDIUM,
+        "Copies to the host and the network cards go over these lanes.",
+        _each_gpu(lambda gpu: f"{gpu.pcie_width} lanes" if gpu.pcie_width else None),
+    ),
+    Trait(
+        Kind.HARDWARE,
+        "rdma ports",
+        Risk.HIGH,
+        "The active ports carry the traffic between nodes.",
+        Reading(Rdma, _ports),
+    ),
+    Trait(
+        Kind.HARDWARE, "nic firmware", Risk.MEDIUM, "The network cards run other firmware.", Reading(Rdma, _firmware)
+    ),
+    Trait(
+        Kind.HARDWARE,
+        "nccl network",
+        Risk.HIGH,
+        "NCCL chose another network for its allreduce.",
+        Reading(Allreduce, lambda allreduce: allreduce.network),
+    ),
+    Trait(Kind.HARDWARE, "cpu", Risk.LOW, "Data loading runs on it.", Reading(Listing, lambda listing: listing.cpu)),
+    Trait(
+        Kind.OS,
+        "architecture",
+        Risk.HIGH,
+        "Every binary is built for another processor.",
+        Reading(System, lambda system: system.architecture),
+    ),
+    Trait(
+        Kind.OS,
+        "glibc",
+        Risk.MEDIUM,
+        "A binary that was built with a newer glibc does not load with an older one.",
+        Reading(System, lambda system: system.glibc),
+    ),
+    Trait(Kind.OS, "os", Risk.LOW, "The base system differs.", Reading(System, lambda system: system.os)),
+    Trait(
+        Kind.OS,
+        "kernel",
+        Risk.LOW,
+        "The driver's and RDMA's modules are built for it.",
+        Reading(Host, lambda host: host.kernel),
+        Reading(Listing, lambda listing: listing.kernel),
+    ),
+    Trait(
+        Kind.OS,
+        "kernel module",
+        Risk.MEDIUM,
+        "Only NVIDIA's open module offers DMA-BUF for GPUDirect RDMA.",
+        Reading(KernelDriver, lambda driver: driver.version and ("open" if driver.open_source else "proprietary")),
+    ),
+    Trait(
+        Kind.OS,
+        "peer memory module",
+        Risk.MEDIUM,
+        "GPUDirect RDMA needs this module or DMA-BUF.",
+        Reading(Rdma, lambda rdma: ("loaded" if rdma.peer_memory else "not loaded") if rdma.devices else None),
+    ),
+    Trait(
+        Kind.OS,
+        "/dev/shm",
+        Risk.MEDIUM,
+        "NCCL and DataLoader workers pass data through it.",
+        Reading(Container, lambda container: _roughly(container.shm.size) if container.shm else "none"),
+    ),
+    Trait(
+        Kind.OS,
+        "memlock",
+        Risk.MEDIUM,
+        "RDMA locks the memory that it registers.",
+        Reading(Container, lambda container: _roughly(container.memlock.soft)),
+    ),
+)
+
+
+def trait_changes(before: Side, after: Side) -> Iterator[Change]:
+    for trait in _TRAITS:
+        old, new = trait.of(before), trait.of(after)
+        if old and new and old != new:
+            yield Change(trait.kind, trait.name, old, new, trait.risk, trait.why)
