@@ -50,6 +50,12 @@ _DRIVER_CONCERNS = {
         Action.FIX_LAUNCH,
         "Start the container again with its GPUs, and check that this user may open /dev/nvidia*.",
     ),
+    Concern.NO_DEVICES: (
+        "The driver answers, but has no GPU to offer.",
+        Category.DRIVER,
+        Action.FIX_LAUNCH,
+        "Ask the scheduler or the runtime for GPUs. If the host's nvidia-smi finds none either, read its dmesg.",
+    ),
     Concern.CUDA_INIT: (
         "The driver is there, but CUDA did not start.",
         Category.DRIVER,
@@ -166,7 +172,7 @@ def torch_imports(listing: Listing) -> Iterator[Outcome]:
     elif len(listing.torches) > 1:
         others = listed(torch.version for torch in listing.torches[1:])
         yield info(f"The listing also names torch {others}; {listing.torches[0].version} is judged.", evidence=evidence)
-    elif "collect_env" not in listing.programs:
+    elif "collect_env" not in listing.programs or listing.cuda_available is None:
         yield skip("The listing does not show whether torch imports.")
 
 
@@ -187,10 +193,11 @@ def cuda_available(listing: Listing, torch: Torch | None) -> Iterator[Outcome]:
         evidence = ["Is CUDA available: False", *dict.fromkeys(listing.gpus)]
         if torch and torch.hip:
             yield skip("This is a ROCm build of torch.")
-        elif version := listing.versions.get("driver"):
+        elif listing.gpus or "driver" in listing.versions:
+            seen = f"driver {listing.versions['driver']}" if "driver" in listing.versions else "the driver"
             init = command("python", "-c", "import torch; torch.cuda.init()")
             yield fail(
-                f"{built} and driver {version} is loaded, but CUDA is not available.",
+                f"{built} and {seen} is loaded, but CUDA is not available.",
                 evidence=evidence,
                 fix=commented(init, "This prints CUDA's own error.", _RERUN),
                 action=Action.FIX_LAUNCH,

@@ -63,6 +63,7 @@ def _changes(rows: list[StackRow], before: Side, after: Side) -> Iterator[Change
     told = {change.name for change in components}
     wheels = list(packages.package_changes(before, after, told))
     yield from components
+    yield from stack.floor_changes(rows)
     yield from libraries.torch_changes(before, after, told)
     yield from libraries.architecture_changes(before, after)
     yield from libraries.library_changes(before, after, told | {change.name for change in wheels})

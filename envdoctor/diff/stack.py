@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from envdoctor.diff.model import NONE, Change, Kind, Risk, StackRow
 from envdoctor.diff.side import Side
-from envdoctor.model.builds import same_build
+from envdoctor.matrix.tables import driver_floor
 from envdoctor.model.facts import Libraries, Library, Packages
+from envdoctor.model.vendor_versions import same_build
 from envdoctor.model.versions import numbers
 
 #: From the bottom of the stack up: how many leading numbers make a change a high risk, and what hangs on the part.
@@ -57,6 +58,18 @@ def component_changes(rows: list[StackRow], before: Side, after: Side) -> Iterat
         if row.changed:
             old, new = (None if version == NONE else version for version in (row.before, row.after))
             yield Change(Kind.COMPONENT, row.name, old, new, *_judge(row.name, old, new, before, after))
+
+
+def floor_changes(rows: list[StackRow]) -> Iterator[Change]:
+    """The oldest driver that can run each side."""
+    for row in rows:
+        if row.name == "cuda" and row.before and row.after:
+            old, new = driver_floor(row.before), driver_floor(row.after)
+            if old and new and numbers(new) > numbers(old):
+                why = f"Machines with a driver below {new} can run it only through a forward-compatibility libcuda."
+                yield Change(Kind.COMPONENT, "driver floor", old, new, Risk.HIGH, why)
+            elif old and new and old != new:
+                yield Change(Kind.COMPONENT, "driver floor", old, new, Risk.LOW, "It runs on older drivers too.")
 
 
 def _judge(name: str, old: str | None, new: str | None, before: Side, after: Side) -> tuple[Risk, str]:

@@ -16,6 +16,7 @@ class Concern(Word):
     DRIVER_MISMATCH = "driver-mismatch"
     DRIVER_TOO_OLD = "driver-too-old"
     NO_ACCESS = "no-access"
+    NO_DEVICES = "no-devices"
     CUDA_INIT = "cuda-init"
     GPU_LOST = "gpu-lost"
     GPU_ERROR = "gpu-error"

@@ -49,6 +49,7 @@ _COMPLAINTS = [
             Concern.GPU_LOST,
             r"Unable to determine the device handle for GPU ?[\w:. ]{1,20}: \w+ \w+(?: lost)?",
         ),
+        (Program.SMI, Concern.NO_DEVICES, r"^No devices were found"),
         (Program.BANNER, Concern.NO_DRIVER, r"The NVIDIA Driver was not detected"),
         (
             Program.BANNER,
@@ -65,7 +66,7 @@ _COMPLAINTS = [
     )
 ]
 #: One of these is in the line where any of the messages above starts.
-_CUE = re.compile(r"nvidia|version|nvml|==|cuda|detected|shmem|device handle|\(build|or later", re.IGNORECASE)
+_CUE = re.compile(r"nvidia|version|nvml|==|cuda|detected|shmem|device|\(build|or later", re.IGNORECASE)
 
 
 def messages(lines: Sequence[Line]) -> Iterator[Statement]:
@@ -87,8 +88,8 @@ _ROW = re.compile(
     r"\| ?[0-9a-f]{4,8}:[0-9a-f:.]{7}[^|]{0,9}\| ?([^| ]{0,12})",
     re.IGNORECASE,
 )
-#: The row below has the fan, the temperature, the state and the power. A fan that reads ERR! on its own is harmless.
-_BROKEN_SENSORS = re.compile(r"\| ?\S{1,5} (?:ERR!|\S{1,5} ERR!|\S{1,5} \S{1,5} ERR!)", re.IGNORECASE)
+#: The row below has the fan, the temperature, the state and the power. One of fan and power may fail alone.
+_BROKEN_SENSORS = re.compile(r"\| ?(?:\S{1,5} ERR!|ERR! \S{1,5} \S{1,5} ERR!)", re.IGNORECASE)
 _LISTED = re.compile(r"GPU (\d{1,3}): ([^:]{1,60}) \(UUID: ", re.IGNORECASE)
 _QUERIED = re.compile(r"Product Name : (.{1,60})", re.IGNORECASE)
 

@@ -35,7 +35,7 @@ _HEADING = re.compile(
 _BUILD = r"(?P<build>[\w.+]*\d[\w.+]*|cpu|cuda|mkl|openblas|main|default|gnu|llvm|<pip>|<develop>)"
 _ROWS = [
     (Program.ROWS, _pattern(r"NAME \(?(?=\d+[.!]|\d{4})VERSION\)?(?: (?:/|[a-z]:\\).*)?")),
-    (Program.CONDA, _pattern(rf"NAME VERSION {_BUILD}(?: (?P<channel>[\w<][\w:/.<>@-]*))?")),
+    (Program.CONDA, _pattern(rf"NAME VERSION {_BUILD}(?: \[\w+\])?(?: [\w<][\w:/.<>@-]*)?")),
 ]
 #: In a list without a heading, these are somebody's description of the machine.
 _NOT_PACKAGES = {"python", "ubuntu", "debian", "centos", "rhel", "windows", "cuda", "driver", "gcc", "version"}

@@ -28,7 +28,8 @@ _COLLECT_ENV = [
         (Topic.CPU, "(?<!BIOS )Model name", f"([^:]{{1,80}}?){_NEXT}"),
     )
 ]
-_SIGNATURE = re.compile(r"(?:PyTorch version|used to build PyTorch|Is CUDA available|Nvidia driver version) ?:", re.I)
+_ANCHOR = re.compile(r"(?:Is debug build|CUDA used to build PyTorch) ?:", re.IGNORECASE)
+_SIGNATURE = re.compile(r"(?:PyTorch version|Is CUDA available|Nvidia driver version) ?:", re.I)
 _NO_TORCH = re.compile(r"PyTorch version ?: ?N/A", re.IGNORECASE)
 #: From `nvidia-smi -L`, which collect_env quotes without the UUIDs.
 _GPU = re.compile(
@@ -44,13 +45,18 @@ def collect_env(lines: Sequence[Line]) -> Iterator[Statement]:
     for line in lines:
         for name, version in _TAGGED_PIP.findall(line.text):
             yield Statement(Program.PIP, line.number, Topic.PACKAGE, version, canonical_name(name))
-    start = next((index for index, line in enumerate(lines) if _SIGNATURE.search(line.text)), None)
-    if start is None:
+    # Issue templates ask for a "PyTorch version:" too. The report's own is the one above "Is debug build".
+    anchors = [index for index, line in enumerate(lines) if _ANCHOR.search(line.text)]
+    signs = anchors or [index for index, line in enumerate(lines) if _SIGNATURE.search(line.text)]
+    if not signs:
         return
-    # vLLM puts the system above torch. Further up, an "OS:" or a "Python version:" belongs to the prose.
-    for line in lines[max(start - 12, 0) :]:
-        for topic, value, key in _collected(line.text):
-            yield Statement(Program.COLLECT_ENV, line.number, topic, value, key)
+    start = max(signs[0] - 1, 0)
+    own = {index - above for index in anchors for above in (0, 1)}
+    # vLLM puts the system above torch. What is nearest to the report comes first, and counts.
+    for index in (*range(start, len(lines)), *reversed(range(max(start - 12, 0), start))):
+        for topic, value, key in _collected(lines[index].text):
+            if not anchors or index in own or topic not in (Topic.TORCH, Topic.COMPLAINT):
+                yield Statement(Program.COLLECT_ENV, lines[index].number, topic, value, key)
 
 
 def _collected(text: str) -> Iterator[tuple[Topic, str, str]]:

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping
 
-from envdoctor.model.builds import same_build
 from envdoctor.model.fact import Component
 from envdoctor.model.facts import ListedTorch, Package, Packages, Torch, in_gpu_stack
+from envdoctor.model.vendor_versions import same_build
 from envdoctor.model.versions import numbers
 from envdoctor.sources.listing.statements import CPU_BUILD, Program, Statements, Topic
 
@@ -25,7 +25,10 @@ _CONDA_NAMES = {"pytorch": "torch", "torchtriton": "triton"}
 def read_packages(said: Statements) -> Packages | None:
     """Where pip and conda differ, pip counts: it ran in the job's interpreter, and conda may show another."""
     found = {}
+    foreign = _conda_is_foreign(said)
     for name, statement in said.keyed(Topic.PACKAGE).items():
+        if foreign and statement.program is Program.CONDA:
+            continue
         important = in_gpu_stack(_CONDA_NAMES.get(name, name))
         version = said.only(Topic.PACKAGE, name, name) if important else None
         found[name] = Package(name, version or statement.value, installer=_installer(statement.program))
@@ -37,6 +40,13 @@ def read_packages(said: Statements) -> Packages | None:
     # Every torch since 1.7 needs typing-extensions, which no one greps for and which sorts after the GPU stack.
     whole = "typing-extensions" in found and (bool(said.about(Topic.HEADING)) or "filelock" in found)
     return Packages(tuple(found[name] for name in sorted(found)), complete=whole and not said.about(Topic.GAP))
+
+
+def _conda_is_foreign(said: Statements) -> bool:
+    """In a venv, `conda list` shows conda's base environment, which does not have the job's torch."""
+    named = [*said.about(Topic.TORCH), *said.about(Topic.PACKAGE, "torch"), *said.about(Topic.PACKAGE, "pytorch")]
+    own = next((one.value for one in named if one.program is not Program.CONDA), None)
+    return own is not None and not any(one.program is Program.CONDA and same_build(one.value, own) for one in named)
 
 
 def _installer(program: Program) -> str | None:
@@ -57,7 +67,7 @@ def named_torches(said: Statements) -> tuple[ListedTorch, ...]:
 def read_torch(said: Statements, version: str) -> Torch | None:
     """None unless the listing tells what torch was built for."""
     tag = version.lower().partition("+")[2]
-    conda = next((one.value for key, one in said.keyed(Topic.CONDA_BUILD).items() if same_build(key, version)), "")
+    conda = _conda_build(said, version)
     commit = re.search(r"(?:^|\.|git)([0-9a-f]{7,40})(?:\.|$)", tag)
     git = commit[1] if commit else None
     stated = said.only(Topic.TORCH_CUDA, "torch's CUDA")
@@ -73,6 +83,13 @@ def read_torch(said: Statements, version: str) -> Torch | None:
     return Torch(version, git=git) if "cpu" in (tag or conda) else None
 
 
+def _conda_build(said: Statements, torch: str) -> str:
+    """The build string of conda's pytorch, or nothing if torch is a wheel. conda lists a wheel as "torch"."""
+    if "+c" in torch or any(one.program is Program.CONDA for one in said.about(Topic.PACKAGE, "torch")):
+        return ""
+    return next((one.value for key, one in said.keyed(Topic.CONDA_BUILD).items() if same_build(key, torch)), "")
+
+
 def _cuda_in(build: str) -> str | None:
     """12.1 for a wheel's `cu121`, and for conda's `py3.11_cuda12.1_cudnn8.9.2_0` and `cuda121_py311h0`."""
     match = re.search(r"cu(?:da)?(\d{1,2})\.?(\d)(?!\d)", build)
@@ -85,11 +102,15 @@ def read_versions(said: Statements, packages: Packages, torch: str | None, build
     cuda = stated_cuda or said.only(Topic.CUDA, "CUDA") or (build.cuda if build else None)
     versions: dict[str, str | None] = {name: part.version for name, part in packages.components().items()}
     if build is None or build.cuda:
-        wheels = {name: _wheel(packages, wheel, cuda) for name, (wheel, _, _) in _LIBRARIES.items()}
-        for name, (_, conda_names, variable) in _LIBRARIES.items():
-            conda = next((package.version for package in map(packages.get, conda_names) if package), None)
-            versions[name] = wheels[name] or conda or variables.get(variable)
-        versions["cudnn"] = wheels["cudnn"] or _bundled_cudnn(said, torch) or versions["cudnn"]
+        conda_build = _conda_build(said, torch) if torch else ""
+        # A released wheel loads its own libraries, whatever conda has installed. A build from source uses conda's.
+        uses_conda = not torch or conda_build or "a0" in torch
+        # The pytorch channel's packages carry their own cuDNN, and name it in the build string.
+        bundled = dict(re.findall(r"(cudnn)(\d+\.\d+\.\d+)", conda_build))
+        for name, (wheel, conda_names, variable) in _LIBRARIES.items():
+            conda = next((one.version for one in map(packages.get, conda_names) if one and uses_conda), None)
+            wheel_version = None if conda_build and conda else _wheel(packages, wheel, cuda)
+            versions[name] = bundled.get(name) or wheel_version or conda or variables.get(variable)
         if cuda and (stated_cuda or not same_build(cuda, versions["cuda"] or "none")):
             versions["cuda"] = cuda
     versions["torch"] = torch or variables.get("PYTORCH_VERSION")
@@ -107,14 +128,6 @@ def _wheel(packages: Packages, stem: str, cuda: str | None) -> str | None:
             wheel for wheel in wheels if wheel.name.endswith(f"-cu{major}") or (wheel.name == stem and major > 12)
         ]
     return wheels[0].version if len(wheels) == 1 else None
-
-
-def _bundled_cudnn(said: Statements, torch: str | None) -> str | None:
-    """The pytorch channel's packages carry their own cuDNN, and name it in the build string."""
-    for version, build in said.keyed(Topic.CONDA_BUILD).items():
-        if torch and same_build(version, torch) and (match := re.search(r"cudnn(\d+\.\d+\.\d+)", build.value)):
-            return match[1]
-    return None
 
 
 def _image_variables(said: Statements, torch: str | None) -> Mapping[str, str]:

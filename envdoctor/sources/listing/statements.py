@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from envdoctor.model.builds import same_build
 from envdoctor.model.finding import Word
+from envdoctor.model.vendor_versions import same_build
 from envdoctor.util.errors import InputError
 from envdoctor.util.text import shorten
 
