@@ -1,0 +1,98 @@
+"""HTTP as a registry needs it: TLS unless told otherwise, retries, and downloads that resume."""
+
+import ipaddress
+import os
+import re
+import ssl
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+
+from envdoctor import __version__
+from envdoctor.binary.compression import CHUNK
+from envdoctor.util.errors import InputError
+
+#: Seconds to connect, and seconds of silence after which a request has failed.
+TIMEOUTS = (10, 30)
+#: Seconds before each further attempt, and the most that a server's Retry-After may make of them.
+PAUSES, LONGEST_PAUSE = (0.25, 1.0, 2.0), 10
+_PASSING = {408, 429, 500, 502, 503, 504}
+
+
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def cause_of(error: BaseException) -> str:
+    """The innermost error's words. Those around it repeat the address, which may be signed."""
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return re.sub(r" \(_ssl\.c:\d+\)|\?\S+", "", getattr(error, "strerror", None) or str(error)).rstrip(".")
+
+
+class Client(requests.Session):
+    def __init__(self, host: str, plain_http: bool) -> None:
+        super().__init__()
+        self._plain_http = plain_http
+        self.headers.update({"User-Agent": f"envdoctor/{__version__}", "Accept-Encoding": "identity"})
+        own = f"/etc/docker/certs.d/{host}/ca.crt"
+        self.verify = own if os.path.isfile(own) else ssl.get_default_verify_paths().cafile or True
+        self.auth = lambda request: request  # or requests would put a login from ~/.netrc in the place of ours
+
+    def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
+        """Every request comes through here, redirects and those for tokens included."""
+        url = request.url or ""
+        if is_loopback(url):
+            options["proxies"] = {}
+        elif not url.startswith("https:") and not self._plain_http:
+            raise InputError(
+                f"The registry refers to {urlsplit(url).hostname} without TLS. Allow it with --plain-http."
+            )
+        return super().send(request, **options)
+
+    def fetch(self, url: str, method: str = "GET", **options: Any) -> requests.Response:
+        """The response of the last attempt. Raises what requests raises."""
+        for pause in (*PAUSES, None):
+            try:
+                response = self.request(method, url, stream=True, timeout=TIMEOUTS, **options)
+            except (requests.ConnectionError, requests.Timeout) as error:
+                slow = isinstance(error, requests.Timeout) and pause != PAUSES[0]
+                if pause is None or slow or isinstance(error, requests.exceptions.SSLError):
+                    raise
+            else:
+                if pause is None or response.status_code not in _PASSING:
+                    break
+                response.close()
+                if re.fullmatch(r"[0-9]{1,9}", wait := response.headers.get("Retry-After", "")):
+                    pause = min(int(wait), LONGEST_PAUSE)
+            time.sleep(pause)
+        return response
+
+
+def download(get: Callable[[Mapping[str, str]], requests.Response]) -> Iterator[bytes]:
+    """The body that `get` gives, asked for again from where it broke off. `get` takes further headers."""
+    done, failures = 0, 0
+    while True:
+        start = done
+        with get({"Range": f"bytes={done}-"} if done else {}) as response:
+            at = done if response.status_code == 206 else 0  # a server may ignore Range
+            try:
+                for chunk in response.iter_content(CHUNK // 4):
+                    if fresh := chunk[max(done - at, 0) :]:
+                        yield fresh
+                    at += len(chunk)
+                    done = max(done, at)
+                return
+            except requests.RequestException:
+                failures = 0 if done - start > CHUNK else failures
+                if failures == len(PAUSES):
+                    raise
+        time.sleep(PAUSES[failures])
+        failures += 1

@@ -1,0 +1,140 @@
+"""Reads a layer once, in order, and keeps what the inventory will ask for."""
+
+import itertools
+import posixpath
+import queue
+import re
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from envdoctor.binary import elf, summary, tar
+from envdoctor.binary.blob import Blob, BytesBlob
+from envdoctor.binary.compression import decompress
+from envdoctor.binary.damage import BadImage
+from envdoctor.sources.filesystem import READ_BY_INVENTORY, READ_LIMIT
+from envdoctor.sources.image.index import Change, IndexWriter, LayerIndex
+from envdoctor.sources.image.oci import Layer, verified
+from envdoctor.sources.image.scratch import Scratch
+from envdoctor.util.progress import Advance, Progress
+from envdoctor.util.secrets import redact
+
+#: The most entries in all the layers of an image.
+ENTRY_LIMIT = 2_000_000
+#: The largest library, and the largest index of one layer.
+LIBRARY_LIMIT, INDEX_LIMIT = 8 << 30, 1 << 30
+#: A larger library waits in a scratch file while it is summarized: its tables point forwards and backwards.
+_IN_MEMORY = 8 << 20
+
+_LOADABLE = re.compile(r"\.so(\.[\w.+-]+)?$|/python[\d.]*[a-z]?$")
+_SETTINGS = re.compile(r"(direct_url\.json|\.conf|\.cfg)$")
+_METADATA = re.compile(r"(METADATA|PKG-INFO|requires\.txt|\.egg-info|\.pth)$")
+#: In metadata only addresses are redacted: `tiktoken==0.7` looks like a secret, and is a requirement.
+_URL = re.compile(r"://\S+")
+
+
+@contextmanager
+def read_ahead(chunks: Iterable[bytes]) -> Iterator[Iterator[bytes]]:
+    """Produce `chunks` in a thread of their own, so that decompression overlaps with all else."""
+    ready: queue.Queue[bytes | BaseException | None] = queue.Queue(16)
+    abandoned = threading.Event()
+
+    def produce() -> None:
+        try:
+            for chunk in chunks:
+                ready.put(chunk)
+                if abandoned.is_set():
+                    return
+            ready.put(None)
+        except BaseException as error:
+            ready.put(error)
+
+    def consume() -> Iterator[bytes]:
+        while (item := ready.get()) is not None:
+            if isinstance(item, BaseException):
+                raise item
+            yield item
+
+    threading.Thread(target=produce, daemon=True).start()
+    try:
+        yield consume()
+    finally:
+        abandoned.set()
+        with suppress(queue.Empty):
+            ready.get_nowait()  # the producer may be waiting for room
+
+
+def counted(chunks: Iterable[bytes], advance: Advance) -> Iterator[bytes]:
+    for chunk in chunks:
+        advance(len(chunk))
+        yield chunk
+
+
+@contextmanager
+def unpacked(layer: Layer, label: str, progress: Progress) -> Iterator[tar.Stream]:
+    """A layer's tar. Its digests are verified when the block ends."""
+    with progress.task(label, layer.size) as advance:
+        stored = counted(layer.stored(), advance)
+        if layer.digest not in (None, layer.diff_id):
+            stored = verified(stored, str(layer.digest))
+        with read_ahead(decompress(stored)) as chunks:
+            stream = tar.Stream(verified(chunks, layer.diff_id))
+            yield stream
+            stream.drain()
+
+
+def verify(layer: Layer) -> None:
+    stored = layer.stored()
+    tar.Stream(verified(stored if layer.digest else decompress(stored), layer.digest or layer.diff_id)).drain()
+
+
+def absolute(name: str) -> str:
+    """A member's path from the root, above which `..` cannot climb."""
+    return posixpath.normpath("/" + name.lstrip("/"))
+
+
+def index_layer(stream: tar.Stream) -> LayerIndex:
+    writer, scratch = IndexWriter(), Scratch()
+    for number, member in enumerate(tar.members(stream), 1):
+        if number > ENTRY_LIMIT:
+            raise BadImage(f"has more than {ENTRY_LIMIT:,} entries, which is the limit")
+        change = Change(absolute(member.name), member.kind, member.size, member.target)
+        if member.kind == "file":
+            change = _keep(change, stream, writer, scratch)
+        writer.add(change)
+    return writer.finish()
+
+
+def _keep(change: Change, stream: tar.Stream, writer: IndexWriter, scratch: Scratch) -> Change:
+    """Store what the inventory may want of the file that `stream` is at."""
+    path, size = change.path, change.size
+    # Installers such as uv hard-link a .pth file from their own cache, under which name it then comes first.
+    if READ_BY_INVENTORY.search(path) or (path.endswith(".pth") and size < 4096):
+        data = b"".join(stream.pieces(min(size, READ_LIMIT)))
+        change = change._replace(contents=writer.record(_without_secrets(path, data)))
+    elif _is_shared_object(head := stream.read(min(size, 18))) or _LOADABLE.search(path):
+        if size > LIBRARY_LIMIT:
+            raise BadImage(f"has a library over the limit of {LIBRARY_LIMIT >> 30} GiB: {path}")
+        pieces = itertools.chain([memoryview(head)], stream.pieces(size - len(head)))
+        scratch.clear()
+        blob: Blob = BytesBlob(b"".join(pieces)) if size <= _IN_MEMORY else scratch.append(pieces)
+        change = change._replace(
+            elf=writer.elf(summary.summarize(blob, path)), symbols=writer.symbols(summary.symbols(blob))
+        )
+    else:
+        return change
+    if writer.size > INDEX_LIMIT:
+        raise BadImage(f"has more metadata than the limit of {INDEX_LIMIT >> 30} GiB")
+    return change
+
+
+def _is_shared_object(head: bytes) -> bool:
+    return head.startswith(elf.MAGIC) and head.endswith(b"\3\0")  # ET_DYN
+
+
+def _without_secrets(path: str, data: bytes) -> bytes:
+    if _SETTINGS.search(path):
+        return redact(data.decode("latin-1")).encode("latin-1")
+    if _METADATA.search(path):
+        return _URL.sub(lambda url: redact(url[0]), data.decode("latin-1")).encode("latin-1")
+    return data

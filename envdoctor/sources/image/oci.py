@@ -1,0 +1,158 @@
+"""Indexes, manifests and configurations: the OCI image specification, and Docker's schema 2, which has its shape."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from envdoctor.binary.damage import BadImage
+from envdoctor.util.text import count, listed, shorten
+
+#: The largest index, manifest or configuration.
+DOCUMENT_LIMIT = 8 << 20
+LAYER_LIMIT, INDEX_LIMIT = 512, 16
+DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}")
+_ARCHITECTURES = {"x86_64": "amd64", "x86-64": "amd64", "aarch64": "arm64"}
+
+T = TypeVar("T")
+Document = Mapping[str, Any]
+#: Starts a read of some bytes from their beginning.
+Chunks = Callable[[], Iterable[bytes]]
+
+
+@dataclass(frozen=True)
+class Layer:
+    #: The digest of the tar, whichever way it is compressed.
+    diff_id: str
+    stored: Chunks
+    #: The size and the digest of the stored bytes, where the source tells them.
+    size: int | None = None
+    digest: str | None = None
+    #: Reading it costs no more than a read from disk.
+    local: bool = False
+
+
+@dataclass(frozen=True)
+class Image:
+    layers: tuple[Layer, ...]
+    env: Mapping[str, str]
+    workdir: str
+
+
+class Blobs(Protocol):
+    """Where the parts of an image are fetched by digest. The caller verifies them."""
+
+    def manifest(self, digest: str) -> Iterable[bytes]: ...
+
+    def blob(self, digest: str) -> Iterable[bytes]: ...
+
+    def layer(self, diff_id: str, digest: str, size: int) -> Layer: ...
+
+
+def verified(chunks: Iterable[bytes], digest: str) -> Iterator[bytes]:
+    """The same bytes, and an error after the last if they have another digest."""
+    hashed = hashlib.new(digest.partition(":")[0])
+    for chunk in chunks:
+        hashed.update(chunk)
+        yield chunk
+    if (found := f"{hashed.name}:{hashed.hexdigest()}") != digest:
+        raise BadImage(f"is corrupt: data that should have the digest {digest} has {found}")
+
+
+def parse(chunks: Iterable[bytes], what: str) -> Any:
+    data = bytearray()
+    for chunk in chunks:
+        data += chunk
+        if len(data) > DOCUMENT_LIMIT:
+            raise BadImage(f"has {what} over the limit of {DOCUMENT_LIMIT >> 20} MiB")
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise BadImage(f"has {what} that is not valid JSON") from error
+
+
+def field(document: object, key: str, kind: type[T]) -> T:
+    """A document's field; empty if it is absent or null. No value is shown, as a configuration's may be secret."""
+    value = document.get(key) if isinstance(document, Mapping) else document
+    if not isinstance(document, Mapping) or not isinstance(value, kind | None):
+        raise BadImage(f"has a manifest or configuration that is malformed at {key}")
+    return kind() if value is None else value
+
+
+def checked_digest(digest: object) -> str:
+    if not isinstance(digest, str) or not DIGEST.fullmatch(digest):
+        raise BadImage(f"names {shorten(repr(digest), 90)}, which is not a sha256 or sha512 digest")
+    return digest
+
+
+def platform_of(document: Document) -> str:
+    """`linux/arm64/v8`, from a configuration or an index's platform; empty where it does not tell."""
+    return "/".join(filter(None, (field(document, key, str) for key in ("os", "architecture", "variant"))))
+
+
+def suits(platform: str, wanted: str) -> bool:
+    """`wanted` is `[OS/]ARCH[/VARIANT]`. A variant counts only where both have one."""
+    parts = [_ARCHITECTURES.get(part, part) for part in wanted.lower().split("/")]
+    return all(map(str.__eq__, platform.split("/"), ["linux", *parts] if len(parts) == 1 else parts))
+
+
+def _choose(manifests: list[Document], wanted: str | None) -> Document:
+    """One platform's entry in an index. Build attestations pose as the platform unknown/unknown."""
+    images = [(platform_of(field(entry, "platform", dict)), entry) for entry in manifests]
+    images = [(platform, entry) for platform, entry in images if not platform.startswith("unknown")]
+    if len(images) == 1:
+        return images[0][1]
+    wanted = wanted or f"linux/{os.uname().machine}"
+    for platform, entry in images:
+        if platform and suits(platform, wanted):
+            return entry
+    offered = listed(dict.fromkeys(platform or "an unnamed platform" for platform, _ in images), 8)
+    raise BadImage(f"has no image for {wanted}" + (f"; choose with --platform among {offered}" if images else ""))
+
+
+def _fetch(source: Callable[[str], Iterable[bytes]], descriptor: Document, what: str) -> Any:
+    digest = checked_digest(field(descriptor, "digest", str))
+    return parse(verified(source(digest), digest), what)
+
+
+def resolve(blobs: Blobs, manifest: Document, platform: str | None) -> Image:
+    """The image that a manifest describes, or that an index has for the platform."""
+    for _ in range(INDEX_LIMIT):
+        if field(manifest, "schemaVersion", int) == 1:
+            raise BadImage("has a manifest of Docker's retired schema 1; push it again with a current tool")
+        if "manifests" not in manifest:
+            break
+        manifest = _fetch(blobs.manifest, _choose(field(manifest, "manifests", list), platform), "a manifest")
+    else:
+        raise BadImage(f"has indexes nested more than {INDEX_LIMIT} deep")
+    layers = []
+    for descriptor in field(manifest, "layers", list):
+        media_type, digest = field(descriptor, "mediaType", str), checked_digest(descriptor.get("digest"))
+        if media_type and not re.search(r"\.tar(?:[+.](?:gzip|zstd))?$", media_type):
+            raise BadImage(f"has a layer of the type {shorten(media_type, 90)}, which is not read")
+        layers.append(partial(blobs.layer, digest=digest, size=field(descriptor, "size", int)))
+    return assemble(_fetch(blobs.blob, field(manifest, "config", dict), "a configuration"), layers, platform)
+
+
+def assemble(config: Document, layers: Sequence[Callable[[str], Layer]], platform: str | None) -> Image:
+    """An image from its configuration. Each of `layers` makes a layer of its diff ID."""
+    if (system := field(config, "os", str)) not in ("linux", ""):
+        raise BadImage(f"is an image for {shorten(system, 30)}, not for Linux")
+    if platform and (found := platform_of(config)) and not suits(found, platform):
+        raise BadImage(f"is an image for {shorten(found, 60)}, not for {platform}")
+    diff_ids = field(field(config, "rootfs", dict), "diff_ids", list)
+    if len(diff_ids) != len(layers):
+        raise BadImage(f"has {count(len(layers), 'layer')}, but its configuration lists {len(diff_ids)}")
+    if len(layers) > LAYER_LIMIT:
+        raise BadImage(f"has {len(layers):,} layers; the limit is {LAYER_LIMIT}")
+    settings = field(config, "config", dict)
+    variables = (str(variable).partition("=") for variable in field(settings, "Env", list))
+    return Image(
+        layers=tuple(make(checked_digest(diff_id)) for make, diff_id in zip(layers, diff_ids, strict=True)),
+        env={name: value for name, equals, value in variables if equals},
+        workdir="/" + field(settings, "WorkingDir", str).lstrip("/"),
+    )

@@ -1,0 +1,99 @@
+"""Opens a layered image, from wherever it is."""
+
+import re
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+from envdoctor.binary import tar
+from envdoctor.model.request import Request
+from envdoctor.sources.filesystem import Target
+from envdoctor.sources.image.archive import saved_image
+from envdoctor.sources.image.cache import LayerCache
+from envdoctor.sources.image.oci import Image
+from envdoctor.sources.image.overlay import Overlay
+from envdoctor.sources.image.reference import Reference, parse_reference
+from envdoctor.sources.image.stores import FileStore, FolderStore, Store, StreamStore
+from envdoctor.sources.reading import Window
+from envdoctor.sources.root_environment import DEFAULT_PATH
+from envdoctor.util.errors import InputError
+from envdoctor.util.progress import Progress
+
+
+class Opener:
+    """The daemon's and the registry's modules are imported late: their libraries take a third of a second."""
+
+    def __init__(self, spec: str, request: Request, progress: Progress, stack: ExitStack) -> None:
+        self._spec, self._request, self._progress, self._stack = spec, request, progress, stack
+        self._cache = LayerCache(stack)
+
+    def from_folder(self, folder: str, name: str | None) -> Target:
+        return self._saved(FolderStore(folder), name)
+
+    def from_file(self, file: Window, name: str | None) -> Target:
+        if tar.is_tar(file.read(0, tar.BLOCK)):
+            return self._saved(FileStore(file), name)
+        with self._progress.task(f"reading {self._spec}", file.size) as advance:
+            store = StreamStore(file.chunks, self._cache, advance)
+        return self._saved(store, name)
+
+    def from_pipe(self, chunks: Iterable[bytes]) -> Target:
+        unread = [chunks]
+
+        def once() -> Iterable[bytes]:
+            if not unread:
+                raise InputError(
+                    "A layer is damaged, or holds a file that needs a second pass, which a pipe does not allow."
+                    " Save the image to a file, and name that."
+                )
+            return unread.pop()
+
+        with self._progress.task("reading an image from a pipe") as advance:
+            store = StreamStore(once, self._cache, advance)
+        return self._saved(store, None)
+
+    def from_name(self) -> Target:
+        """`docker-daemon:REF`, `docker://REF`, or a bare reference: the daemon's copy, else the registry's."""
+        if self._spec.startswith("docker-daemon:"):
+            name = self._spec.removeprefix("docker-daemon:")
+            self._reference(name)
+            return self._target(self._in_daemon(name))
+        reference = self._reference(self._spec.removeprefix("docker://"))
+        if self._spec.startswith("docker://") or "#" in self._spec or reference.user:
+            return self._target(self._in_registry(reference))
+        from envdoctor.sources.image.daemon import NotInDaemon
+
+        try:
+            image = self._in_daemon(self._spec)
+        except NotInDaemon as absence:
+            try:
+                image = self._in_registry(reference)
+            except InputError as error:
+                raise InputError(
+                    f"{self._spec} is no file, so it was taken for an image.\n{absence}\n{error}"
+                ) from error
+        return self._target(image)
+
+    def _reference(self, text: str) -> Reference:
+        if reference := parse_reference(text):
+            return reference
+        if re.match(r"[^/@]*:[^/@]*@(?!sha\d+:)", text):
+            raise InputError("A password has no place in an image's name. Log in with: docker login REGISTRY")
+        raise InputError(f"{self._spec} is neither a file nor a reference of the form [REGISTRY/]name[:TAG][@DIGEST].")
+
+    def _in_daemon(self, name: str) -> Image:
+        from envdoctor.sources.image.daemon import daemon_image
+
+        return daemon_image(name, self._request.platform, self._cache, self._progress, self._stack)
+
+    def _in_registry(self, reference: Reference) -> Image:
+        from envdoctor.sources.image.registry import registry_image
+
+        with self._progress.task(f"asking {reference.host} for {reference.repository}"):
+            return registry_image(reference, self._request.platform, self._request.plain_http, self._stack)
+
+    def _saved(self, store: Store, name: str | None) -> Target:
+        return self._target(saved_image(store, name, self._request.platform))
+
+    def _target(self, image: Image) -> Target:
+        fs = Overlay(self._spec, image.layers, self._cache, self._progress)
+        return Target(self._spec, fs, {"PATH": DEFAULT_PATH, **image.env}, cwd=image.workdir)

@@ -1,0 +1,156 @@
+"""Reads an image from a registry (the OCI distribution specification, and Docker's token authentication)."""
+
+import base64
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from urllib.parse import urlsplit
+
+import requests
+
+from envdoctor.binary.damage import BadImage
+from envdoctor.sources.image import oci
+from envdoctor.sources.image.credentials import Login, find_login
+from envdoctor.sources.image.http import Client, cause_of, download, is_loopback
+from envdoctor.sources.image.oci import Image, Layer, field
+from envdoctor.sources.image.reference import DOCKER_HUB, Reference
+from envdoctor.util.errors import InputError
+from envdoctor.util.secrets import HIDDEN
+from envdoctor.util.text import shorten
+
+_MANIFEST_TYPES = (
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+)
+
+
+def registry_image(reference: Reference, platform: str | None, plain_http: bool, stack: ExitStack) -> Image:
+    registry = _Registry(reference, stack.enter_context(Client(reference.host, plain_http)), plain_http)
+    return oci.resolve(registry, registry.top_manifest(), platform)
+
+
+class _Registry:
+    def __init__(self, reference: Reference, client: Client, plain_http: bool) -> None:
+        self._reference, self._client = reference, client
+        self._host = "registry-1.docker.io" if reference.host == DOCKER_HUB else reference.host
+        self._scheme = "http" if plain_http else "https"
+        self._authorization: dict[str, str] = {}
+        self._login: Login | None = None
+        self._login_problems: list[str] = []
+
+    def top_manifest(self) -> oci.Document:
+        """Verified against the reference's digest, or else against the one that the registry states."""
+        version = self._reference.version
+        with self._talking(), self._get(f"manifests/{version}", {}) as response:
+            digest = version if ":" in version else response.headers.get("Docker-Content-Digest", "")
+            signed = "prettyjws" in response.headers.get("Content-Type", "")  # schema 1, whose digest omits a part
+            chunks = response.iter_content(1 << 16)
+            checkable = oci.DIGEST.fullmatch(digest) and not signed
+            manifest: oci.Document = oci.parse(oci.verified(chunks, digest) if checkable else chunks, "a manifest")
+            return manifest
+
+    def manifest(self, digest: str) -> Iterator[bytes]:
+        return self._download(f"manifests/{digest}", None)
+
+    def blob(self, digest: str) -> Iterator[bytes]:
+        return self._download(f"blobs/{digest}", None)
+
+    def layer(self, diff_id: str, digest: str, size: int) -> Layer:
+        return Layer(diff_id, partial(self._download, f"blobs/{digest}", size or None), size or None, digest)
+
+    def _download(self, path: str, size: int | None) -> Iterator[bytes]:
+        received = 0
+        with self._talking():
+            for chunk in download(partial(self._get, path)):
+                received += len(chunk)
+                if size is not None and received > size:
+                    raise BadImage(f"is corrupt: the registry sends more than the {size:,} bytes of {path}")
+                yield chunk
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except requests.exceptions.SSLError as error:
+            advice = "Name its authority's file in SSL_CERT_FILE, or, if it has no TLS, pass --plain-http."
+            raise InputError(f"TLS to the registry {self._host} failed: {cause_of(error)}. {advice}") from error
+        except (requests.RequestException, ValueError) as error:
+            raise InputError(f"The connection to the registry {self._host} failed: {cause_of(error)}.") from error
+
+    def _request(self, path: str, headers: Mapping[str, str]) -> requests.Response:
+        url = f"{self._scheme}://{self._host}/v2/{self._reference.repository}/{path}"
+        accepted = {"Accept": ", ".join(_MANIFEST_TYPES)} if path.startswith("manifests/") else {}
+        try:
+            return self._client.fetch(url, headers={**accepted, **self._authorization, **headers})
+        except requests.exceptions.SSLError as error:
+            if self._scheme == "http" or not is_loopback(url) or "certificate" in cause_of(error).lower():
+                raise
+        self._scheme = "http"
+        return self._request(path, headers)
+
+    def _get(self, path: str, headers: Mapping[str, str]) -> requests.Response:
+        """Logs in when asked to, also again when a token has expired, but never to a host that it was sent on to."""
+        response = self._request(path, headers)
+        if response.status_code == 401 and urlsplit(response.url).netloc == self._host:
+            response.close()
+            self._log_in(response.headers.get("WWW-Authenticate", ""))
+            response = self._request(path, headers)
+        if response.status_code in (200, 206):
+            return response
+        if response.status_code in (401, 403):
+            raise self._refusal(response)
+        if response.status_code == 404:
+            what = self._reference if path.endswith(self._reference.version) else f"{path} of {self._reference}"
+            raise InputError(f"The registry does not have {what} ({self._answer(response)}).")
+        raise InputError(f"The registry {self._host} could not serve {self._reference} ({self._answer(response)}).")
+
+    def _log_in(self, challenge: str) -> None:
+        pairs = re.findall(r'(\w+)=(?:"([^"]*)"|([^\s,]*))', challenge.partition("Bearer ")[2] or challenge)
+        given = {key.lower(): quoted or bare for key, quoted, bare in pairs}
+        bearer = re.search(r"(?i)(^|,)\s*bearer\s", challenge) is not None and "realm" in given
+        self._login, self._login_problems = find_login(self._reference, given["realm"] if bearer else None)
+        self._authorization = {"Authorization": f"Bearer {self._token(given)}"} if bearer else _basic(self._login)
+
+    def _token(self, challenge: Mapping[str, str]) -> str:
+        asked = {"service": challenge.get("service"), "scope": f"repository:{self._reference.repository}:pull"}
+        if self._login and self._login.user is None:
+            grant = {"grant_type": "refresh_token", "refresh_token": self._login.secret, "client_id": "envdoctor"}
+            response = self._client.fetch(challenge["realm"], "POST", data=asked | grant)
+        else:
+            response = self._client.fetch(challenge["realm"], params=asked, headers=_basic(self._login))
+        if response.status_code in (400, 401, 403):
+            raise self._refusal(response)
+        with response, suppress(BadImage):
+            answer = oci.parse(response.iter_content(1 << 16), "a token")
+            token = field(answer, "token", str) or field(answer, "access_token", str)
+            if response.ok and re.fullmatch(r"[!-~]+", token):
+                return token
+        raise InputError(f"The token service of {self._host} gave no token (HTTP {response.status_code}).")
+
+    def _refusal(self, response: requests.Response) -> InputError:
+        answer, host = self._answer(response), self._reference.host
+        if self._login:
+            problem = f"{host} refused the login from {self._login.origin} for {self._reference} ({answer})."
+        else:
+            problem = f"{host} refused {self._reference} without a login ({answer}): it is private, or does not exist."
+        return InputError(" ".join([problem, *self._login_problems, f"Log in with: docker login {host}"]))
+
+    def _answer(self, response: requests.Response) -> str:
+        """The status, and the registry's own words. A server may repeat what it was sent, so that is taken out."""
+        words = response.reason or ""
+        with response, suppress(BadImage, IndexError, requests.RequestException):
+            errors = field(oci.parse(response.iter_content(1 << 16), "an error"), "errors", list)
+            words = field(errors[0], "message", str) or words
+        sent = [*self._authorization.values(), *_basic(self._login).values()]
+        for secret in [value.partition(" ")[2] for value in sent] + ([self._login.secret] if self._login else []):
+            words = words.replace(secret, HIDDEN)
+        return f"HTTP {response.status_code}, {shorten(words)}".removesuffix(", ")
+
+
+def _basic(login: Login | None) -> dict[str, str]:
+    if login is None or login.user is None:
+        return {}
+    return {"Authorization": "Basic " + base64.b64encode(f"{login.user}:{login.secret}".encode()).decode()}

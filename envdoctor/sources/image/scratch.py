@@ -1,0 +1,42 @@
+"""Room for what is too large to hold in memory."""
+
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable
+
+from envdoctor.sources.reading import Window
+from envdoctor.util.errors import InputError
+
+
+class Scratch:
+    """A file without a name, which nothing can leave behind. Where no temporary folder is writable, it is in memory."""
+
+    def __init__(self) -> None:
+        try:
+            with tempfile.TemporaryFile() as file:
+                self._descriptor = os.dup(file.fileno())
+        except OSError:
+            self._descriptor = os.memfd_create("envdoctor")
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._size = 0
+
+    @property
+    def contents(self) -> Window:
+        return Window(self._descriptor, 0, self._size)
+
+    def clear(self) -> None:
+        """Start again. The old pages are overwritten, which is faster than to give them back."""
+        self._size = 0
+
+    def append(self, pieces: Iterable[bytes | memoryview]) -> Window:
+        start = self._size
+        for piece in pieces:
+            while piece:
+                try:
+                    written = os.pwrite(self._descriptor, piece, self._size)
+                except OSError as error:
+                    advice = "Set TMPDIR to a folder with room for the image's largest library."
+                    raise InputError(f"Cannot write a temporary file: {error.strerror}. {advice}") from error
+                piece, self._size = piece[written:], self._size + written
+        return self.contents.part(start, self._size - start)

@@ -1,0 +1,143 @@
+"""Makes images: root folders, layers, OCI folders and squashfs files."""
+
+import gzip
+import hashlib
+import io
+import json
+import os
+import platform
+import shutil
+import subprocess
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+
+ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
+MANIFEST, INDEX = "application/vnd.oci.image.manifest.v1+json", "application/vnd.oci.image.index.v1+json"
+#: What enroot passes to mksquashfs.
+ENROOT = ("-comp", "lzo", "-noD")
+FOLDER = object()
+
+
+@dataclass(frozen=True)
+class Link:
+    target: str
+
+
+@dataclass(frozen=True)
+class HardLink:
+    target: str
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, f"{command}: {done.stderr}"
+    return done.stdout
+
+
+def sha256(data):
+    return "sha256:" + hashlib.sha256(data).hexdigest()
+
+
+def tar(entries, format=tarfile.PAX_FORMAT):
+    """A tar of {path: bytes, text, FOLDER, Link or HardLink}, in that order."""
+    out = io.BytesIO()
+    with tarfile.open(fileobj=out, mode="w", format=format) as archive:
+        for path, value in entries.items():
+            info, data = tarfile.TarInfo(path), b""
+            if value is FOLDER:
+                info.type, info.mode = tarfile.DIRTYPE, 0o755
+            elif isinstance(value, Link | HardLink):
+                info.type, info.linkname = tarfile.SYMTYPE if isinstance(value, Link) else tarfile.LNKTYPE, value.target
+            else:
+                data = value.encode() if isinstance(value, str) else value
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return out.getvalue()
+
+
+def write_tree(root, entries):
+    """The same entries as real files."""
+    for name, value in entries.items():
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if value is FOLDER:
+            path.mkdir(exist_ok=True)
+        elif isinstance(value, Link):
+            path.symlink_to(value.target)
+        elif isinstance(value, HardLink):
+            os.link(root / value.target, path)
+        else:
+            path.write_bytes(value.encode() if isinstance(value, str) else value)
+    return root
+
+
+def add_system(root):
+    """Give a root folder this machine's C and C++ libraries, with a loader cache."""
+    links = {"lib": Link("usr/lib"), "etc/os-release": Link("../usr/lib/os-release")}
+    write_tree(root, {"usr/lib/os-release": Path("/etc/os-release").read_text(), **links})
+    folder = root / f"usr/lib/{platform.machine()}-linux-gnu"
+    folder.mkdir()
+    names = ("ld-linux*", "libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1", "libutil.so.1")
+    for pattern in (*names, "libstdc++.so.6", "libgcc_s.so.1", "libz.so.1"):
+        for library in Path("/usr/lib", folder.name).glob(pattern):
+            shutil.copy(library, folder)
+    write_tree(root, {"etc/ld.so.conf": f"/usr/lib/{folder.name}\n"})
+    if os.geteuid() == 0:
+        run("/sbin/ldconfig", "-r", root)
+
+
+def squash(root, path, *options):
+    run("mksquashfs", root, path, "-noappend", "-all-root", "-quiet", "-no-progress", *(options or ENROOT))
+    return path
+
+
+class Layout:
+    """An OCI folder."""
+
+    def __init__(self, folder):
+        self.folder, self.listed = Path(folder), []
+        write_tree(self.folder, {"blobs/sha256": FOLDER, "oci-layout": '{"imageLayoutVersion": "1.0.0"}'})
+
+    def path(self, descriptor):
+        return self.folder / "blobs" / descriptor["digest"].replace(":", "/")
+
+    def blob(self, data, media_type):
+        data = data if isinstance(data, bytes) else json.dumps(data).encode()
+        descriptor = {"mediaType": media_type, "digest": sha256(data), "size": len(data)}
+        self.path(descriptor).write_bytes(data)
+        return descriptor
+
+    def layer(self, plain, compress=gzip.compress):
+        """The descriptor of a layer, and its diff ID."""
+        return self.blob(compress(plain), "application/vnd.oci.image.layer.v1.tar+gzip"), sha256(plain)
+
+    def manifest(self, layers, env=None, architecture=ARCHITECTURE, **config):
+        """`layers` are entries, or what `layer` gave."""
+        layers = [self.layer(tar(layer)) if isinstance(layer, dict) else layer for layer in layers]
+        config = {
+            "architecture": architecture,
+            "os": "linux",
+            "config": {"Env": [f"{name}={value}" for name, value in (env or {}).items()]},
+            "rootfs": {"type": "layers", "diff_ids": [diff_id for _, diff_id in layers]},
+        } | config
+        manifest = {
+            "schemaVersion": 2,
+            "mediaType": MANIFEST,
+            "config": self.blob(config, "application/vnd.oci.image.config.v1+json"),
+            "layers": [descriptor for descriptor, _ in layers],
+        }
+        return self.blob(manifest, MANIFEST) | {"platform": {"os": config["os"], "architecture": architecture}}
+
+    def index(self, manifests):
+        return self.blob({"schemaVersion": 2, "mediaType": INDEX, "manifests": manifests}, INDEX)
+
+    def tag(self, descriptor, name="v1"):
+        self.listed.append(descriptor | {"annotations": {"org.opencontainers.image.ref.name": name}})
+        (self.folder / "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": self.listed}))
+        return self.folder
+
+
+def oci_folder(folder, *layers, **options):
+    layout = Layout(folder)
+    return layout.tag(layout.manifest(layers, **options))
