@@ -1,0 +1,143 @@
+"""Starts the ranks of a communicator on this node, with the job's NCCL and settings, and clears up after them."""
+
+import os
+import socket
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from envdoctor.model.fact import Unavailable
+from envdoctor.model.facts import CudaDevice, Interpreter, Libraries, Library, NcclSettings, Switch, Trouble
+from envdoctor.model.versions import from_code
+from envdoctor.probes.lab import Lab
+from envdoctor.probes.nccl_log import NcclLog
+from envdoctor.probes.run import Run
+from envdoctor.probes.team import Stopped, Team
+from envdoctor.util.clock import Deadline
+from envdoctor.util.secrets import redact
+
+#: Seconds for a step in which NCCL loads its kernels or connects.
+SETUP_LIMIT = 60.0
+
+_OUR_SETTINGS = {
+    "NCCL_DEBUG": "INFO",
+    "NCCL_DEBUG_SUBSYS": "INIT,BOOTSTRAP,ENV,NET,ALLOC,ALLOC_HOST",  # the last two name the files in /dev/shm
+    "NCCL_DEBUG_FILE": "/dev/stdout",  # NCCL flushes a file at each line, and its standard output only at exit
+    "NCCL_RAS_ENABLE": "0",  # it would take the port on which the job's own RAS listens
+}
+#: What replaces a setting of the job's that would leave files behind.
+_NO_DUMPS = {
+    "NCCL_TOPO_DUMP_FILE": os.devnull,
+    "NCCL_GRAPH_DUMP_FILE": os.devnull,
+    "NCCL_PROFILE_DUMP_FILE": f"{os.devnull}/",  # the start of a file's name
+    "NCCL_INSPECTOR_ENABLE": "0",
+}
+#: The job's values of these never reach a probe.
+REPLACED = frozenset([*_OUR_SETTINGS, *_NO_DUMPS, "NCCL_COMM_ID"])
+
+
+def job_nccl(libraries: Libraries) -> Library:
+    if library := libraries.main("nccl"):
+        return library
+    raise Unavailable("the job would load no libnccl.so.2")
+
+
+def probe_settings(settings: NcclSettings) -> dict[str, str | None]:
+    """Changes to the environment under which NCCL logs to standard output, writes no file and joins no job."""
+    changes: dict[str, str | None] = {**_OUR_SETTINGS, "NCCL_COMM_ID": None}
+    changes |= {name: value for name, value in _NO_DUMPS.items() if settings.find(name)}
+    if any(one.name == "NCCL_COMM_ID" and one.file for one in (*settings.effective, *settings.overridden)):
+        with socket.create_server(("127.0.0.1", 0)) as free:  # a conf file's setting can be outranked, but not removed
+            changes["NCCL_COMM_ID"] = f"127.0.0.1:{free.getsockname()[1]}"
+    return changes
+
+
+def remove_segments(logs: Iterable[NcclLog]) -> None:
+    """NCCL leaves a file in /dev/shm where it could not extend it, or its process ended before a peer attached."""
+    for log in logs:
+        for path in log.segments:
+            with suppress(OSError):
+                os.unlink(path)
+
+
+@dataclass(frozen=True)
+class Session:
+    """What one team of ranks did."""
+
+    trouble: Trouble | None
+    #: One for each rank.
+    logs: tuple[NcclLog, ...]
+    version: str | None
+
+
+@dataclass(frozen=True)
+class Ranks:
+    lab: Lab
+    #: Each rank's GPU.
+    gpus: Sequence[CudaDevice]
+    libraries: Libraries
+    settings: NcclSettings
+    interpreter: Interpreter | None
+
+    @property
+    def share_a_gpu(self) -> bool:
+        return len(set(self.gpus)) < len(self.gpus)
+
+    def run(
+        self,
+        work: Callable[[Team], object],
+        capacity: int,
+        switches: Sequence[Switch] = (),
+        limit: float = SETUP_LIMIT,
+        deadline: Deadline | None = None,
+    ) -> Session:
+        """Join a communicator for messages of up to `capacity` bytes, then give the team to `work`."""
+        team = self._start(switches, deadline or self.lab.deadline)
+        try:
+            with suppress(Stopped):
+                team.together("load", limit=limit)
+                if unique_id := team.ask("listen", {0: []}, limit).get(0):
+                    team.together("join", unique_id, capacity, limit=limit)
+                    work(team)
+        finally:
+            runs = team.dismiss()
+            logs = tuple(NcclLog.parse(run.output) for run in runs)
+            remove_segments(logs)
+        code = next((run.values["version"] for run in runs if "version" in run.values), None)
+        return Session(_explained(team.trouble, runs, logs), logs, code and from_code("nccl", code))
+
+    def _start(self, switches: Sequence[Switch], deadline: Deadline) -> Team:
+        runtime = self.libraries.main("cuda")
+        shared = {"library": job_nccl(self.libraries).path, "runtime": runtime and runtime.path}
+        env = probe_settings(self.settings) | self._environment(switches)
+        children = [
+            self.lab.start(
+                "from envdoctor_probe.nccl_rank import main; main()",
+                args={**shared, "rank": rank, "ranks": len(self.gpus), "ordinal": gpu.ordinal},
+                interpreter=self.interpreter,
+                bare=True,
+                env=env | ({"NCCL_HOSTID": f"envdoctor-{rank}"} if self.share_a_gpu else {}),
+            )
+            for rank, gpu in enumerate(self.gpus)
+        ]
+        return Team(children, deadline)
+
+    def _environment(self, switches: Sequence[Switch]) -> dict[str, str | None]:
+        # An empty value outranks a conf file, and NCCL takes it for the default.
+        env = {one.name: "" if one.file and one.value is None else one.value for one in switches}
+        env["NCCL_MAX_P2P_NCHANNELS"] = "1"  # for sends alone: one shows a pair's transport, and each costs memory
+        if self.share_a_gpu:  # NCCL refuses two ranks on a GPU unless it takes them for two hosts
+            env["NCCL_MNNVL_ENABLE"] = "0"
+            if not env.get("NCCL_SOCKET_IFNAME", self.settings.get("NCCL_SOCKET_IFNAME")):
+                env["NCCL_SOCKET_IFNAME"] = "lo"
+        return env
+
+
+def _explained(trouble: Trouble | None, runs: Sequence[Run], logs: Sequence[NcclLog]) -> Trouble | None:
+    """With NCCL's warnings and what else the ranks printed, in place of the end of a long log."""
+    if trouble is None:
+        return None
+    warnings = [f"NCCL WARN {line}" for rank in trouble.ranks for line in logs[rank].warnings]
+    others = [line for line in runs[trouble.ranks[0]].output.splitlines() if line.strip() and "NCCL " not in line]
+    output = "\n".join([*list(dict.fromkeys(warnings))[:8], *(redact(line[:500]) for line in others[-4:])])
+    return replace(trouble, step=replace(trouble.step, output=output))

@@ -1,0 +1,138 @@
+"""Moves a pattern between the processes of each ordered pair of GPUs, in each way that NCCL shares memory."""
+
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from itertools import groupby, permutations
+from typing import Any, NamedTuple
+
+from envdoctor.model.fact import Unavailable
+from envdoctor.model.facts import Arrival, CudaDevice, CudaDriver, PeerCopies, PeerCopy, Sharing, Trouble
+from envdoctor.model.step import Ending
+from envdoctor.model.wiring import probe
+from envdoctor.probes.lab import Lab
+from envdoctor.probes.team import Stopped, Team, address, seats, turn_on
+
+#: Seconds for the steps that move no data.
+SETUP_LIMIT = 45
+#: Seconds for a copy, which takes a millisecond: the least, under a short --timeout, and the most.
+COPY_LIMITS = 1.0, 5.0
+#: A copy that hangs or fails costs its process. New ones take over what is left, up to this many teams in all.
+TEAMS = 4
+
+
+class Copy(NamedTuple):
+    source: int
+    target: int
+    sharing: Sharing
+
+    @property
+    def round(self) -> tuple[int, int]:
+        """The copies of one round are between disjoint pairs, in both directions."""
+        return self.source ^ self.target, list(Sharing).index(self.sharing)
+
+
+def plan(members: int) -> list[Copy]:
+    """Host memory does not depend on the pair, so each member tries it with its neighbour alone."""
+    copies = [Copy(*pair, sharing) for pair in permutations(range(members), 2) for sharing in Sharing]
+    wanted = [copy for copy in copies if copy.sharing is not Sharing.HOST or copy.source ^ copy.target == 1]
+    return sorted(wanted, key=lambda copy: copy.round)
+
+
+@probe("copies between GPUs")
+def peer_copies(lab: Lab, driver: CudaDriver) -> PeerCopies:
+    gpus = seats(driver)
+    if len(gpus) < 2:
+        raise Unavailable("the only GPU takes one process at a time")
+    copies, trouble = plan(len(gpus)), None
+    results: dict[Copy, PeerCopy] = {}
+    with turn_on(gpus, lab):
+        for _ in range(TEAMS):
+            pending = [copy for copy in copies if copy not in results]
+            if trouble or not pending or not lab.deadline.left:
+                break
+            with suppress(Unavailable):
+                found, trouble = _Attempt(lab, gpus).run(pending)
+                results |= found
+    whole = tuple(results.get(copy) or PeerCopy(*copy, Arrival.UNTRIED) for copy in sorted(copies))
+    return PeerCopies(tuple(map(address, gpus)), whole, trouble)
+
+
+def _start_team(lab: Lab, gpus: Sequence[CudaDevice]) -> Team:
+    """Each member has a socket on which the others hand it file descriptors."""
+    with ExitStack() as ours:
+        pairs = [[ours.enter_context(end).fileno() for end in socket.socketpair()] for _ in gpus]
+        shared = {"ordinals": [gpu.ordinal for gpu in gpus], "outboxes": [outbox for _, outbox in pairs]}
+        children = [
+            lab.start(
+                "from envdoctor_probe.peer_memory import main; main()",
+                args={**shared, "rank": rank, "inbox": inbox},
+                pass_fds=[inbox, *shared["outboxes"]],
+            )
+            for rank, (inbox, _) in enumerate(pairs)
+        ]
+    return Team(children, lab.deadline)
+
+
+class _Attempt:
+    """One team's work. It goes on without the members that it loses."""
+
+    def __init__(self, lab: Lab, gpus: Sequence[CudaDevice]) -> None:
+        self._team = _start_team(lab, gpus)
+        self._copy_limit = min(max(lab.deadline.left / 6, COPY_LIMITS[0]), COPY_LIMITS[1])
+        self._results: dict[Copy, PeerCopy] = {}
+
+    def run(self, pending: Sequence[Copy]) -> tuple[dict[Copy, PeerCopy], Trouble | None]:
+        try:
+            reaches = self._team.together("start", limit=SETUP_LIMIT)
+            offers = {sharing: self._team.together("lend", sharing, limit=SETUP_LIMIT) for sharing in Sharing}
+            for _, copies in groupby(self._possible(pending, reaches, offers), lambda copy: copy.round):
+                self._round(list(copies), offers)
+        except Stopped:
+            return {}, self._team.trouble
+        finally:
+            self._team.dismiss()
+        return self._results, None
+
+    def _record(self, copy: Copy, arrival: Arrival, detail: str = "") -> None:
+        self._results[copy] = PeerCopy(*copy, arrival, detail)
+
+    def _possible(
+        self, copies: Sequence[Copy], reaches: list[list[bool]], offers: dict[Sharing, list[Any]]
+    ) -> Iterator[Copy]:
+        for copy in copies:
+            offer = offers[copy.sharing][copy.target]
+            if offer is None or not (reaches[copy.source][copy.target] or copy.sharing is Sharing.HOST):
+                self._record(copy, Arrival.UNSUPPORTED)
+            elif "refused" in offer:
+                self._record(copy, Arrival.REFUSED, offer["refused"])
+            else:
+                yield copy
+
+    def _round(self, copies: list[Copy], offers: dict[Sharing, list[Any]]) -> None:
+        sharing = copies[0].sharing
+        handed = self._each("hand_over", {copy: (copy.target, copy.source) for copy in copies}, SETUP_LIMIT)
+        orders = {copy: (copy.source, offers[sharing][copy.target]) for copy in handed}
+        refusals = self._each("borrow", orders, SETUP_LIMIT)
+        for copy, refusal in refusals.items():
+            if refusal:
+                self._record(copy, Arrival.REFUSED, refusal)
+        mapped = [copy for copy, refusal in refusals.items() if not refusal]
+        written = self._each("write", {copy: (copy.source, copy.target) for copy in mapped}, self._copy_limit)
+        faults = self._each("compare", {copy: (copy.target, copy.source) for copy in written}, 2 * self._copy_limit)
+        for copy, fault in faults.items():
+            self._record(copy, Arrival.CORRUPT if fault else Arrival.CORRECT, fault or "")
+
+    def _each(self, step: str, orders: dict[Copy, tuple[int, object]], limit: float) -> dict[Copy, Any]:
+        """Take a step of each copy, given as the member that takes it and its argument. Gives the answers."""
+        lost = self._team.lost
+        going = {copy: order for copy, order in orders.items() if copy.source not in lost and copy.target not in lost}
+        answers = self._team.ask(step, {rank: [copy.sharing, given] for copy, (rank, given) in going.items()}, limit)
+        for copy, (rank, _) in going.items():
+            if rank in answers:
+                continue
+            if lost[rank].ending is Ending.HUNG:
+                self._record(copy, Arrival.HUNG, f"no end to the step '{step}' after {limit:.0f} s")
+            elif lost[rank].ending is not Ending.CUT_SHORT:
+                self._record(copy, Arrival.FAILED, lost[rank].error.removeprefix("CudaError: "))
+        return {copy: answers[rank] for copy, (rank, _) in going.items() if rank in answers}

@@ -1,0 +1,110 @@
+"""One process a GPU, taken through the same steps together."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from envdoctor.model.fact import Unavailable
+from envdoctor.model.facts import CudaDevice, CudaDriver, Trouble
+from envdoctor.model.step import Ending, Step
+from envdoctor.probes.lab import Lab
+from envdoctor.probes.run import Child, Run
+from envdoctor.util.clock import Deadline
+
+
+def address(device: CudaDevice) -> str:
+    return device.pci or f"GPU {device.ordinal}"
+
+
+def usable_gpus(driver: CudaDriver) -> list[CudaDevice]:
+    """Instances of one GPU count once, as they can have no link between them."""
+    gpus = list({address(device): device for device in driver.devices if device.usable}.values())
+    if not gpus:
+        raise Unavailable("no GPU is usable")
+    return gpus
+
+
+def seats(driver: CudaDriver) -> list[CudaDevice]:
+    """The GPU of each member. A lone GPU takes two, if its compute mode allows."""
+    gpus = usable_gpus(driver)
+    return gpus * 2 if len(gpus) == 1 and not gpus[0].exclusive else gpus
+
+
+def turn_on(gpus: Iterable[CudaDevice], lab: Lab) -> AbstractContextManager[object]:
+    """Waits for the other probes where a GPU takes one process at a time."""
+    return lab.gpus if any(gpu.exclusive for gpu in gpus) else nullcontext()
+
+
+class Stopped(Exception):
+    """A member did not get through a step. `Team.trouble` says how."""
+
+
+class Team:
+    """Its children run `child.member.serve`. One that does not answer is killed, and is `lost`."""
+
+    def __init__(self, children: Sequence[Child], deadline: Deadline) -> None:
+        self._children, self._deadline = children, deadline
+        self._runs: dict[int, Run] = {}
+        #: The step in which each lost member stopped.
+        self.lost: dict[int, Step] = {}
+
+    def ask(self, name: str, arguments: Mapping[int, Sequence[object]], limit: float) -> dict[int, Any]:
+        """Have some members take a step, each by itself. Gives the answers that came within `limit` seconds."""
+        return self._step(name, arguments, limit, alone=True)
+
+    def together(self, name: str, *arguments: object, limit: float) -> list[Any]:
+        """Have all take a step in which they wait for each other, so that the first failure ends it."""
+        ranks = range(len(self._children))
+        answers = self._step(name, dict.fromkeys(ranks, arguments), limit, alone=False)
+        if self.lost:
+            raise Stopped
+        return [answers[rank] for rank in ranks]
+
+    def _step(self, name: str, arguments: Mapping[int, Sequence[object]], limit: float, alone: bool) -> dict[int, Any]:
+        for rank, given in arguments.items():
+            self._children[rank].send([name, given])
+        until, waiting, answers, ended = self._deadline.within(limit), list(arguments), {}, list[int]()
+        while waiting and until.left and (alone or not ended):
+            for rank in list(waiting):
+                running = self._children[rank].running
+                if message := self._children[rank].receive(0.02 if rank == waiting[0] else 0):
+                    answers[rank] = message[0]
+                    waiting.remove(rank)
+                elif not running:
+                    ended.append(rank)
+                    waiting.remove(rank)
+        silent = ended + waiting if alone or not ended else ended
+        self._finish(silent, 0)
+        self.lost |= {rank: self._last_step(rank, name) for rank in silent}
+        return answers
+
+    def _last_step(self, rank: int, name: str) -> Step:
+        step = self._runs[rank].trouble or self._runs[rank].steps[-1]
+        out_of_time = step.ending is Ending.HUNG and not self._deadline.left
+        return replace(step, name=name, ending=Ending.CUT_SHORT if out_of_time else step.ending)
+
+    def _finish(self, ranks: Sequence[int], patience: float) -> None:
+        """All at once, as each may be slow to die."""
+        if ranks:
+            with ThreadPoolExecutor(len(ranks)) as pool:
+                runs = pool.map(lambda rank: self._children[rank].finish(patience), ranks)
+                self._runs.update(zip(ranks, runs, strict=True))
+
+    def dismiss(self) -> list[Run]:
+        """End every member, and give what each did."""
+        self._finish([rank for rank in range(len(self._children)) if rank not in self._runs], 0)
+        return [run for _, run in sorted(self._runs.items())]
+
+    @property
+    def trouble(self) -> Trouble | None:
+        """The first loss, unless it only tells of another member's."""
+        if not self.lost:
+            return None
+        first = min(self.lost.values(), key=lambda step: "remote" in step.error)
+        return Trouble(first, tuple(rank for rank, step in self.lost.items() if step is first or _alike(step, first)))
+
+
+def _alike(one: Step, other: Step) -> bool:
+    return (one.name, one.ending, one.error) == (other.name, other.ending, other.error)
