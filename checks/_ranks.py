@@ -1,0 +1,41 @@
+"""Words for a group of ranks that stopped."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from envdoctor.api import Ending, Outcome, Step, Trouble, listed, shorten, step_problem, unfinished
+
+_STAGES = {
+    "load": "loading NCCL",
+    "listen": "opening NCCL's bootstrap socket",
+    "join": "creating the communicator",
+    "start_allreduce": "connecting the ranks",
+    "start_exchange": "connecting each pair",
+    "start": "making a context",
+    "lend": "allocating memory to share",
+}
+_OUT_OF_MEMORY = re.compile(r"CUDA_ERROR_OUT_OF_MEMORY|(Cuda|CUDA) failure .{0,40}'out of memory")
+
+
+def lacked_memory(step: Step) -> bool:
+    return bool(_OUT_OF_MEMORY.search(f"{step.error}\n{step.output}"))
+
+
+def rank_problem(trouble: Trouble, what: str, gpus: Sequence[str], fix: str) -> Outcome:
+    """`what` begins the sentence. NCCL's first warning, where there is one, says more than its error code."""
+    step = trouble.step
+    if lacked_memory(step):
+        return unfinished(f"{what} found too little free GPU memory to run.", fix="Run again when the GPUs are idle.")
+    error = step.error.split(": ", 1)[-1]
+    printed = step.output.splitlines()
+    warning = next((line.removeprefix("NCCL WARN ") for line in printed if line.startswith("NCCL WARN ")), None)
+    reason = warning if warning and step.ending is Ending.FAILED else error
+    outcome = step_problem(
+        replace(step, error=f"{reason.rstrip('.')}." if step.ending is Ending.FAILED else error), what, fix=fix
+    )
+    where = listed(f"{rank} ({gpus[rank]})" if gpus else rank for rank in trouble.ranks)
+    stage = f"rank{'s' * (len(trouble.ranks) > 1)} {where}, while {_STAGES.get(step.name, 'moving data')}"
+    evidence = tuple(map(shorten, [f"{stage}: {error or step.ending}", *printed]))
+    summary = f"{what} gave wrong values: {error}." if trouble.wrong_values else outcome.summary
+    return replace(outcome, summary=summary, evidence=evidence, log=outcome.log and f"{step.output}\n{step.error}")
