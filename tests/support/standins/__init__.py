@@ -1,8 +1,11 @@
-"""A machine with any number of GPUs and faults, made of stand-ins for libcuda and libnvidia-ml.
+"""A machine with any number of GPUs and faults, made of stand-ins for libcuda, libnvidia-ml and torch.
 
 standin.h says how faults are written, and each C file lists its readings.
 """
 
+import shutil
+import sys
+import venv
 from pathlib import Path
 
 from tests.support.elf import library
@@ -18,6 +21,16 @@ def build_driver(folder, cuda=SOURCES / "cuda.c", version=DRIVER):
         built = library(Path(folder, f"{stem}.so.{version}"), source.read_text(), soname=f"{stem}.so.1", flags=flags)
         Path(folder, f"{stem}.so.1").symlink_to(built.name)
     return Path(folder)
+
+
+def build_python(folder, cuda="13.0"):
+    """Make a venv that holds the stand-in torch, and return its interpreter. With `cuda=None` it is a CPU build."""
+    venv.create(folder, symlinks=True)
+    packages = Path(folder, "lib", f"python3.{sys.version_info.minor}", "site-packages")
+    (packages / "torch").mkdir()
+    shutil.copy(SOURCES / "torch.py", packages / "torch" / "__init__.py")
+    (packages / "torch" / "version.py").write_text(f"__version__ = '2.11.0+cu130'\ncuda = {cuda!r}\n")
+    return Path(folder, "bin", "python")
 
 
 def machine(driver, *faults, gpus=8):

@@ -1,0 +1,80 @@
+"""Reads CUDA_VISIBLE_DEVICES as the driver does.
+
+An entry is an index or the start of a UUID. The list ends at the first entry that names no GPU, and a GPU that is
+named twice makes cuInit fail.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from envdoctor.api import CudaDriver, Environment, Gpu, Nvml, count
+
+from ._gpus import INVALID_DEVICE, NO_DEVICE
+
+VARIABLE = "CUDA_VISIBLE_DEVICES"
+
+
+@dataclass(frozen=True)
+class Selection:
+    #: The entries that name a GPU, each once, wherever they stand.
+    valid: tuple[str, ...]
+    #: A clause on the first entry that is wrong, or on there being none.
+    flaw: str | None
+
+
+def selection(value: str, gpus: Sequence[Gpu]) -> Selection:
+    if not value.strip():
+        return Selection((), "it is empty")
+    chosen: dict[int | str, str] = {}
+    flaws = []
+    for entry in map(str.strip, value.strip().rstrip(",").split(",")):
+        gpu = _named_by(entry, gpus)
+        if gpu is None:
+            flaws.append(_why_not(entry, gpus))
+        elif gpu in chosen:
+            flaws.append(f"it names GPU {entry} twice")
+        else:
+            chosen[gpu] = entry
+    return Selection(tuple(chosen.values()), next(iter(flaws), None))
+
+
+def _index(entry: str) -> int | None:
+    """As strtol, which ignores what follows the digits."""
+    digits = re.match(r"[+-]?[0-9]{1,18}", entry)
+    return int(digits[0]) if digits else None
+
+
+def _named_by(entry: str, gpus: Sequence[Gpu]) -> int | str | None:
+    if (index := _index(entry)) is not None:
+        return index if 0 <= index < len(gpus) else None
+    if entry.startswith("MIG-"):  # NVML's list has whole GPUs only
+        return entry if any(gpu.mig for gpu in gpus) else None
+    matches = [gpu.index for gpu in gpus if entry.startswith("GPU-") and (gpu.uuid or "").startswith(entry)]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _why_not(entry: str, gpus: Sequence[Gpu]) -> str:
+    if (index := _index(entry)) is not None:
+        if index < 0:
+            return f"{entry} ends the list"
+        there = "there is only 1 GPU, number 0" if len(gpus) == 1 else f"the GPUs are 0 to {len(gpus) - 1}"
+        return f"it names GPU {index}, and {there}"
+    if entry.startswith("MIG-"):
+        return f"it names the MIG instance {entry}, and MIG is off"
+    if entry.startswith("GPU-"):
+        return f"{entry} does not pick out one of the {count(len(gpus), 'GPU')} here"
+    return f"the entry '{entry}' is neither an index nor a UUID"
+
+
+def hides_every_gpu(cuda: CudaDriver, nvml: Nvml | None, environment: Environment) -> str | None:
+    """A clause that says how the variable keeps cuInit from finding a GPU, if it does."""
+    value = environment.get(VARIABLE)
+    if value is None or cuda.error_code not in (NO_DEVICE, INVALID_DEVICE):
+        return None
+    if not nvml or not nvml.start.passed:  # judge by the device nodes, if there are any
+        granted = nvml.granted if nvml else 0
+        return selection(value, [Gpu(index) for index in range(granted)]).flaw if granted else None
+    if not nvml.gpus:
+        return None
+    return selection(value, nvml.gpus).flaw or ("no MIG instance has that UUID" if "MIG-" in value else None)

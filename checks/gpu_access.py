@@ -1,0 +1,165 @@
+"""Whether the job can see its GPUs, and use each."""
+
+from collections.abc import Iterator
+
+from envdoctor.api import (
+    Action,
+    Category,
+    CudaDevice,
+    CudaDriver,
+    Ending,
+    Environment,
+    Gpu,
+    Nvml,
+    Outcome,
+    Step,
+    Torch,
+    check,
+    command,
+    commented,
+    count,
+    export,
+    fail,
+    listed,
+    ok,
+    shorten,
+    size,
+    skip,
+    unfinished,
+    unset,
+    warn,
+)
+
+from ._cuda_errors import driver_problem, error_of
+from ._gpus import NO_DEVICE, RESET, for_each_gpu, named, of_the_job, without_gpu
+from ._visible_devices import VARIABLE, hides_every_gpu, selection
+
+DEVICE_UNAVAILABLE = 46
+
+
+def _setting(value: str) -> str:
+    return shorten(export(VARIABLE, value).removeprefix("export "), 120)
+
+
+def _mended(value: str, nvml: Nvml | None) -> str:
+    valid = selection(value, nvml.gpus).valid if nvml else ()
+    if valid and ",".join(valid) != value:
+        return export(VARIABLE, ",".join(valid))
+    return commented(unset(VARIABLE), "a container or a Slurm job numbers the GPUs that it was given from 0")
+
+
+def _present(nvml: Nvml | None) -> list[str]:
+    return [f"{named(gpu)}: {gpu.name}, {gpu.uuid}" for gpu in (nvml.gpus if nvml else ()) if gpu.uuid]
+
+
+@check("gpu.visible", Category.LAUNCH, after=["driver.present", "gpu.lost"])
+def visible(cuda: CudaDriver, environment: Environment, nvml: Nvml | None, torch: Torch | None) -> Iterator[Outcome]:
+    """CUDA_VISIBLE_DEVICES leaves the job a GPU.
+
+    An empty value hides every GPU, and so does a first entry that names none: -1, `all`, an index past the last, or
+    a UUID from another machine. nvidia-smi ignores the variable, so it still lists them all.
+    """
+    value = environment.get(VARIABLE) or ""
+    if flaw := hides_every_gpu(cuda, nvml, environment):
+        summary = f"{_setting(value)} hides every GPU: {shorten(flaw, 160)}."
+        yield without_gpu(fail(summary, evidence=_present(nvml), fix=_mended(value, nvml)), torch)
+    elif not cuda.start.passed:
+        yield skip("Not examined: no GPU is usable.")
+
+
+@check("gpu.selection", Category.LAUNCH, after=["driver.init", "gpu.count"])
+def whole_selection(cuda: CudaDriver, environment: Environment, nvml: Nvml) -> Iterator[Outcome]:
+    """Every entry of CUDA_VISIBLE_DEVICES names a GPU.
+
+    CUDA drops the first entry that names none, and all after it, without a word. A launcher that counts the entries
+    then starts ranks that die with "invalid device ordinal".
+    """
+    value = environment.get(VARIABLE) or ""
+    if not cuda.devices or not nvml.gpus:
+        yield skip("Not examined: no GPU is usable.")
+        return
+    # The driver also ignores the rest of "0 1" and "0-3", so every number counts as something asked for.
+    entries = value.removesuffix(",-1").replace(";", ",").replace(",", " ").split()
+    ranges = any(entry[:1].isdigit() and "-" in entry for entry in entries)
+    if (len(entries) > len(cuda.devices) or ranges) and "MIG-" not in value:
+        flaw = selection(value, nvml.gpus).flaw
+        summary = f"{_setting(value)} gives the job only {count(len(cuda.devices), 'GPU')}: "
+        summary += f"{shorten(flaw or 'it takes single indices with commas between', 160)}."
+        yield warn(summary, evidence=_present(nvml), fix=_mended(value if flaw else ",".join(entries) + ",", nvml))
+
+
+@check("gpu.mig", Category.LAUNCH, after=["gpu.visible"])
+def mig(nvml: Nvml, cuda: CudaDriver | None, environment: Environment | None, torch: Torch | None) -> Iterator[Outcome]:
+    """No GPU is in MIG mode in a way that keeps it from the job.
+
+    A GPU in MIG mode offers only its instances, and none until they are created. Instances cannot reach each other by
+    P2P, so a job across several GPUs needs MIG off.
+    """
+    sliced = [gpu for gpu in nvml.gpus if gpu.mig]
+    names = listed(map(named, sliced))
+    turn_off = command("nvidia-smi", "-i", ",".join(gpu.pci or str(gpu.index) for gpu in sliced), "-mig", "0")
+    fix = commented(turn_off, "on the host, as root; or create instances, and name one in CUDA_VISIBLE_DEVICES")
+    if not nvml.gpus:
+        yield skip("Not examined: NVML gives no such reading here.")
+    elif sliced and cuda and cuda.error_code == NO_DEVICE:
+        summary = f"MIG is on for {names}, and the job has no MIG instance."
+        yield without_gpu(fail(summary, fix=fix, action=Action.DRAIN_NODE), torch)
+    elif sliced and len(nvml.gpus) > 1 and not (environment and environment.get(VARIABLE)):
+        summary = f"MIG is on for {names}, so the job cannot train across the node's {len(nvml.gpus)} GPUs."
+        yield warn(summary, fix=fix, action=Action.DRAIN_NODE)
+    elif any(of_the_job(gpu, cuda) for gpu in sliced):
+        yield ok("a MIG instance")
+
+
+def _unusable(device: CudaDevice, copy: Step) -> Outcome:
+    name = named(device)
+    if device.error_code == DEVICE_UNAVAILABLE and device.prohibited:
+        fix = commented(command("nvidia-smi", "-i", str(device.pci), "-c", "DEFAULT"), "on the host, as root")
+        summary = f"{name} is in the compute mode Prohibited, so no process can use it."
+        return fail(summary, fix=fix, subject=device.pci, category=Category.DRIVER, action=Action.DRAIN_NODE)
+    if device.error_code == DEVICE_UNAVAILABLE and device.exclusive:
+        fix = "End the process that `nvidia-smi` lists for it on the host, or choose another GPU."
+        summary = f"{name} is in exclusive mode, and another process holds it."
+        return fail(summary, evidence=[error_of(copy)], fix=fix, subject=device.pci, category=Category.LAUNCH)
+    if copy.error.startswith("WrongData"):
+        return fail(f"{name} corrupts data: {error_of(copy)}.", fix=RESET, subject=device.pci)
+    return driver_problem(copy, f"A copy on {name}", device.error_code, device.pci)
+
+
+@check("gpu.context", Category.GPU_HARDWARE, after=["driver.init", "gpu.memory-errors", "gpu.recovery"])
+def context(cuda: CudaDriver) -> Iterator[Outcome]:
+    """Each GPU takes a context and copies data correctly.
+
+    A child process sends 1 MiB of random bytes to each GPU that the job can see, copies them there, and compares what
+    comes back. A GPU with under 2 GiB free is left alone, as one more context could end the job that runs on it.
+    """
+    copies = [(device, device.copy) for device in cuda.devices if device.copy]
+    if not copies:
+        yield skip("Not examined: no GPU is usable.")
+    elif all(copy.ending is Ending.SKIPPED for _, copy in copies):
+        fix = "Run again when the processes that hold the memory have ended."
+        yield unfinished("No GPU was tried, as other processes hold nearly all the memory of each.", fix=fix)
+    elif all(copy.passed for _, copy in copies):
+        yield ok(f"{len(copies)} usable", evidence=[f"{named(device)}: {device.name}" for device, _ in copies])
+    else:
+        yield from (_unusable(device, copy) for device, copy in copies if not copy.passed)
+
+
+@check("gpu.busy", Category.MEMORY, after=["driver.present"])
+def busy(nvml: Nvml, cuda: CudaDriver | None) -> Iterator[Outcome]:
+    """No other process holds much of a GPU's memory.
+
+    Processes left by an earlier job keep their memory, and the next job then runs out. The limit is a tenth of the
+    GPU's memory, or 1 GiB if that is more. In a container, NVML may list no process, or the host's process ids.
+    """
+
+    def judge(gpu: Gpu, name: str) -> Outcome | None:
+        if not gpu.busy or gpu.mig:
+            return None
+        return warn(
+            f"Other processes hold {size(gpu.memory_used or 0)} of the {size(gpu.memory or 0)} on {name}.",
+            evidence=[f"process ids: {listed(gpu.processes, 8)}"] if gpu.processes else [],
+            fix="End the processes that `nvidia-smi` lists on the host, or choose other GPUs.",
+        )
+
+    yield from for_each_gpu(nvml, cuda, lambda gpu: gpu.memory_used is not None, judge)

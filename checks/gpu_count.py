@@ -1,0 +1,140 @@
+"""Whether the node has all of its GPUs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from envdoctor.api import (
+    Action,
+    Category,
+    Ending,
+    GpuSlot,
+    GpuSlots,
+    KernelLog,
+    Nvml,
+    Outcome,
+    Policy,
+    check,
+    count,
+    fail,
+    listed,
+    skip,
+    step_problem,
+)
+
+from ._cuda_errors import error_of
+from ._gpus import RESET, named
+
+GPU_IS_LOST, RESET_REQUIRED = 15, 16
+# NVML lists a GPU that the device cgroup withholds, and then refuses it, with one of these.
+NO_PERMISSION, OPERATING_SYSTEM = 4, 17
+_REBOOT = (
+    "Drain the node and power-cycle it. If the GPU goes missing again, send the output of `nvidia-bug-report.sh` to "
+    "the hardware's vendor."
+)
+
+
+def _unlisted(nvml: Nvml, slots: GpuSlots | None) -> list[GpuSlot]:
+    """The GPUs on the bus that are of a model that NVML lists, are not in its list, and belong to no other driver."""
+    every = slots.slots if slots else ()
+    known = {gpu.pci for gpu in nvml.gpus}
+    models = {slot.model for slot in every if slot.pci in known}
+    return [
+        slot for slot in every if slot.pci not in known and slot.model in models and slot.driver in ("nvidia", None)
+    ]
+
+
+def _logged(log: KernelLog | None, addresses: list[str]) -> list[str]:
+    return [f"kernel log: Xid {xid.code} on {xid.pci}" for xid in (log.xids if log else ()) if xid.pci in addresses]
+
+
+@check("gpu.lost", Category.GPU_HARDWARE, after=["driver.present"])
+def lost(nvml: Nvml, slots: GpuSlots | None, log: KernelLog | None) -> Iterator[Outcome]:
+    """Each GPU that NVML lists answers it.
+
+    A GPU that has fallen off the PCI bus stays in the list, and every call on it fails or hangs. It often keeps CUDA
+    from starting on the node's other GPUs too.
+    """
+    if not nvml.gpus:
+        yield skip("Not examined: NVML gives no such reading here.")
+    for gpu in nvml.gpus:
+        if not gpu.reading or gpu.reading.passed:
+            continue
+        candidates = [gpu.pci] if gpu.pci else [slot.pci for slot in _unlisted(nvml, slots)]
+        pci = candidates[0] if len(candidates) == 1 else None
+        name = named(replace(gpu, pci=pci))
+        evidence = [f"NVML: {error_of(gpu.reading)}", *_logged(log, candidates)]
+        if gpu.error_code in (NO_PERMISSION, OPERATING_SYSTEM):
+            yield skip(f"Not examined: this process has no access to {name}.", subject=pci)
+        elif gpu.error_code == RESET_REQUIRED:
+            yield fail(f"{name} needs a reset before it can be used.", evidence=evidence, fix=RESET, subject=pci)
+        elif gpu.reading.ending is Ending.FAILED and gpu.error_code:
+            state = "has fallen off the bus" if gpu.error_code == GPU_IS_LOST else "does not answer"
+            yield fail(f"{name} {state}.", evidence=evidence, fix=_REBOOT, subject=pci)
+        else:
+            yield step_problem(gpu.reading, f"Reading {name} through NVML", fix=RESET, subject=pci)
+
+
+def _missing(nvml: Nvml, slots: GpuSlots | None) -> list[str]:
+    """The addresses of GPUs whose absence no container's or job's share of the node can explain."""
+    unlisted = _unlisted(nvml, slots)
+    if nvml.granted > len(nvml.gpus):
+        return [slot.pci for slot in unlisted]
+    sysfs_names_drivers = slots is not None and any(slot.driver == "nvidia" for slot in slots.slots)
+    return [slot.pci for slot in unlisted if slot.driver is None and sysfs_names_drivers]
+
+
+@check("gpu.count", Category.GPU_HARDWARE, after=["gpu.lost"])
+def all_there(nvml: Nvml, policy: Policy, slots: GpuSlots | None, log: KernelLog | None) -> Iterator[Outcome]:
+    """No GPU is missing.
+
+    With `gpus` under [expect] in --config, NVML must list at least that many. Without it, a container or a Slurm job
+    may have been given only some of the node's GPUs, so one on the PCI bus counts as missing only if no driver holds
+    it, or if this process may open more /dev/nvidiaN nodes than NVML has GPUs.
+    """
+    if not nvml.gpus:
+        yield skip("Not examined: NVML gives no such reading here.")
+        return
+    there, missing = len(nvml.gpus), _missing(nvml, slots)
+    evidence = [f"NVML lists {listed((gpu.pci or '?' for gpu in nvml.gpus), 16)}"]
+    if missing:
+        yield fail(
+            f"The driver has {there} of the {there + len(missing)} GPUs on the PCI bus: it lacks {listed(missing)}.",
+            evidence=[*evidence, *_logged(log, missing)],
+            fix=_REBOOT,
+            subject=missing[0] if len(missing) == 1 else None,
+        )
+    elif policy.expect.gpus and there < policy.expect.gpus:
+        others = [slot.pci for slot in _unlisted(nvml, slots)]
+        summary = f"NVML lists {count(there, 'GPU')}, and the site expects {policy.expect.gpus}"
+        if others:
+            fix = "Ask for all of the node's GPUs: --gpus all for Docker, --gpus-per-node for srun."
+            yield fail(
+                f"{summary}: this process was not given {listed(others)}.",
+                evidence=evidence,
+                fix=f"{fix} If they were asked for: {_REBOOT}",
+                action=Action.FIX_LAUNCH,
+                subject=others[0] if len(others) == 1 else None,
+            )
+        else:
+            fix = f"Compare the list with another node's, and check that the job asked for every GPU. {_REBOOT}"
+            yield fail(f"{summary}.", evidence=evidence, fix=fix)
+
+
+@check("gpu.model", Category.GPU_HARDWARE, after=["driver.present"])
+def model(nvml: Nvml, policy: Policy) -> Iterator[Outcome]:
+    """The GPUs are of the model that the site expects.
+
+    `gpu_name` under [expect] in --config is a part of the name, in any case: "H100".
+    """
+    wanted = policy.expect.gpu_name or ""
+    others = [gpu for gpu in nvml.gpus if gpu.name and wanted.lower() not in gpu.name.lower()]
+    if not nvml.gpus:
+        yield skip("Not examined: NVML gives no such reading here.")
+    elif others:
+        yield fail(
+            f"The site expects {wanted}, and this node has {listed(dict.fromkeys(gpu.name for gpu in others))}.",
+            evidence=[f"{named(gpu)}: {gpu.name}" for gpu in others],
+            fix="Ask the scheduler for nodes with that GPU, or correct gpu_name in the --config file.",
+            action=Action.FIX_LAUNCH,
+            category=Category.LAUNCH,
+        )
