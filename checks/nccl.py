@@ -26,6 +26,8 @@ _READ_THE_LOG = "Run the job with NCCL_DEBUG=INFO, and give its log to envdoctor
         "settings.interface",
         "settings.network",
         "container.shm",
+        "container.numa",
+        "container.imex",
         "p2p.pairs",
     ],
 )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from envdoctor.model.fact import Component, Fact, How, Level
 from envdoctor.model.finding import Word
 from envdoctor.model.step import Ending, Step
+from envdoctor.util.text import count
 
 __all__ = [
     "Allreduce",
@@ -206,7 +207,7 @@ class NcclTestsOutput:
             (self.usage, "printed its usage text and ran nothing"),
             (not self.rows, "printed no results"),
             (self.out_of_bounds is None or not self.concluded, "printed a table that is cut short"),
-            (self.ranks != ranks, f"listed {self.ranks} ranks, not {ranks}"),
+            (self.ranks != ranks, f"listed {count(self.ranks, 'rank')}, not {ranks}"),
             (not self.compared, "did not compare the values"),
         ]
         return next((words for found, words in defects if found), None)
