@@ -1,3 +1,108 @@
-"""What an image should hold, and the machine that it is judged for."""
+"""What an image should hold, and the machine that it is judged for. Checks ask for these by type, as for facts."""
 
-__all__: list[str] = []
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from envdoctor.model.advisory import Advisory
+from envdoctor.model.compatibility import CudaTable, TransformerEngineNeeds
+from envdoctor.model.facts import CompatDriver, Entry, Identity
+from envdoctor.model.finding import Word
+from envdoctor.model.hardware import Code, GpuModel, Machine, Market
+from envdoctor.model.vendor_versions import compare_versions, in_range, same_build, series
+
+__all__ = [
+    "Advisories",
+    "Advisory",
+    "Alternative",
+    "Build",
+    "Code",
+    "CudaTable",
+    "Expectation",
+    "GpuModel",
+    "KnownGood",
+    "Machine",
+    "Market",
+    "Origin",
+    "TransformerEngineNeeds",
+    "compare_versions",
+    "in_range",
+    "same_build",
+    "series",
+]
+
+
+class Origin(Word):
+    """Where an expectation comes from, strongest first."""
+
+    BASELINE = "baseline"
+    RECORDED = "recorded entry"
+    DECLARED = "image's variables"
+    PIN = "torch's pin"
+    SHIPPED = "shipped entry"
+
+
+@dataclass(frozen=True)
+class Expectation:
+    component: str
+    version: str
+    origin: Origin
+    #: The baseline, entry, image or wheel that expects it.
+    source: str
+    #: False where the entry is unsure of it.
+    certain: bool = True
+
+    def met_by(self, version: str) -> bool:
+        """The toolkit and its runtime number their updates differently, so CUDA is compared by its minor version."""
+        if self.component == "cuda":
+            return series(version) == series(self.version)
+        return same_build(version, self.version)
+
+
+@dataclass(frozen=True)
+class KnownGood:
+    """What the target was recognised as, and what it should therefore hold."""
+
+    identity: Identity
+    #: The site's own entry for it, the shipped entry of its image, and that of its torch wheel.
+    recorded: Entry | None = None
+    image: Entry | None = None
+    wheel: Entry | None = None
+    #: The strongest for each component.
+    expectations: tuple[Expectation, ...] = ()
+
+
+@dataclass(frozen=True)
+class Build:
+    """What the job's code was built for: from its files or, where they do not tell, from its entry."""
+
+    torch: str | None = None
+    #: "12.6": torch's or, with no torch, the image's. None for a CPU build, and when it is not known.
+    cuda: str | None = None
+    #: The cuDNN that torch was compiled against.
+    cudnn: str | None = None
+    #: torch's GPU code, as in `Torch`.
+    architectures: tuple[str, ...] = ()
+    #: False where `architectures` is only all the code that other wheels for this CUDA have.
+    exact: bool = True
+    #: torch and the extensions are NVIDIA's own builds, in an NGC image.
+    ngc: bool = False
+    compat: CompatDriver | None = None
+    #: The variable of the image that puts `compat` before any host's libcuda.
+    compat_forced_by: str | None = None
+    #: Each NVIDIA_REQUIRE_* variable in force, with its conditions.
+    requirements: tuple[tuple[str, str], ...] = ()
+
+    def __str__(self) -> str:
+        return f"torch {self.torch}" if self.torch else "The image"
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """The shipped entry nearest to the target that suits the machine. Finding it reads many, so it waits for a call."""
+
+    find: Callable[[], Entry | None] = lambda: None
+
+
+@dataclass(frozen=True)
+class Advisories:
+    known: tuple[Advisory, ...] = ()

@@ -1,0 +1,68 @@
+"""Known bugs of the releases in use."""
+
+from collections.abc import Iterator
+
+from envdoctor.api import (
+    Advisories,
+    Advisory,
+    Category,
+    Components,
+    Environment,
+    Machine,
+    Outcome,
+    Packages,
+    Status,
+    check,
+    count,
+    fail,
+    info,
+    listed,
+    ok,
+    skip,
+    warn,
+)
+
+
+@check("advisory.known-bugs", Category.LIBRARY_BUG, after=["arch.torch", "arch.cuda", "arch.nccl"])
+def known_bugs(
+    advisories: Advisories,
+    components: Components,
+    machine: Machine,
+    packages: Packages | None,
+    environment: Environment | None,
+) -> Iterator[Outcome]:
+    """No release in use has a known bug.
+
+    A bug that needs a workload or a topology which envdoctor cannot see is only noted. One that has no known end, and
+    so matches every recent release, shows with --verbose alone. A finding's subject is the advisory's id, for waivers.
+    docs/matrix.md lists them all, with their sources.
+    """
+    versions = {package.name: package.version for package in packages.installed} if packages else {}
+    known = {**versions, **{name: components.version(name) for name in components}}
+    known |= {"driver": machine.driver, "driver-cuda": machine.cuda}
+    if not components:
+        yield skip("Not examined: no part of the GPU stack is known.")
+        return
+    variables = environment.variables if environment else {}
+    matching = [one for one in advisories.known if one.applies(known, machine.gpus, variables)]
+    general = [one for one in matching if one.open_ended]
+    particular = [one for one in matching if not one.open_ended]
+    for advisory in particular:
+        yield _outcome(advisory, listed(advisory.culprits(known)))
+    if general or not particular:
+        words = [] if particular else ["none for these versions"]
+        words += [f"{count(len(general), 'general note')} (--verbose)"] if general else []
+        notes = [f"{one.id}: with {one.needs}: {one.effect} {one.workaround}" for one in general]
+        yield ok(", ".join(words), evidence=notes)
+
+
+def _outcome(advisory: Advisory, culprits: str) -> Outcome:
+    effect = advisory.effect.removesuffix(".")
+    summary = f"Known bug with {culprits}{f', given {advisory.needs}' if advisory.needs else ''}: {effect}."
+    details = {"advisory": advisory.id, "symptom": advisory.symptom, "fixed in": advisory.fixed_in}
+    evidence = [f"{label}: {value}" for label, value in details.items() if value] + [f"source: {advisory.sources[0]}"]
+    if advisory.status is Status.INFO:
+        return info(summary, evidence=evidence, fix=advisory.workaround, subject=advisory.id)
+    return (fail if advisory.status is Status.FAIL else warn)(
+        summary, evidence=evidence, fix=advisory.workaround, subject=advisory.id, category=advisory.category
+    )

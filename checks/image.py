@@ -1,0 +1,153 @@
+"""Which image this is, and whether it still holds what its makers tested."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from envdoctor.api import (
+    Category,
+    Components,
+    Environment,
+    Expectation,
+    FoundBy,
+    KnownGood,
+    Libraries,
+    Origin,
+    Outcome,
+    Packages,
+    check,
+    command,
+    commented,
+    compare_versions,
+    count,
+    info,
+    listed,
+    ok,
+    set_path,
+    skip,
+    table,
+    warn,
+)
+
+#: The components that a complete list of packages would show if they were there.
+_PACKAGES = ("torch", "torchvision", "torchaudio", "triton", "transformer-engine", "nvfuser", "flash-attn", "apex")
+_MISSING = "missing"
+
+
+@check("image.identity", Category.LIBRARY)
+def identity(known: KnownGood) -> Iterator[Outcome]:
+    """The image is recognised.
+
+    Its variables, its files and torch's version tell which published image it is derived from. It needs no entry in
+    the matrix for that, so an image newer than envdoctor is recognised too.
+    """
+    image = known.identity
+    parts = [f"recorded as {known.recorded.name}"] if known.recorded else []
+    parts += [image.name + (f" on {image.base}" if image.base not in (None, image.name) else "")] if image.name else []
+    parts += [f"wheel {known.wheel.name}"] if known.wheel else []
+    entries = [f"{one.name}: {one.basis.meaning}" for one in (known.recorded, known.image, known.wheel) if one]
+    if parts:
+        yield ok(", ".join(parts), evidence=[*image.marks, *entries])
+    else:
+        yield skip("Not examined: no published image, wheel or recorded entry is recognised.")
+
+
+@dataclass(frozen=True)
+class _Row:
+    expected: Expectation
+    found: str
+
+    @property
+    def differs(self) -> bool:
+        return not self.expected.met_by(self.found)
+
+    @property
+    def harmless(self) -> bool:
+        """The entry is unsure of it, or it is a cuDNN newer than a wheel's own, as PyTorch itself recommends."""
+        newer_cudnn = self.expected.component == "cudnn" and compare_versions(self.found, self.expected.version) > 0
+        return not self.expected.certain or (newer_cudnn and self.expected.source.startswith("torch:"))
+
+
+@check("image.drift", Category.LIBRARY)
+def drift(
+    known: KnownGood,
+    components: Components,
+    packages: Packages | None,
+    libraries: Libraries | None,
+    environment: Environment | None,
+) -> Iterator[Outcome]:
+    """The job loads the versions that the image should hold.
+
+    Each component is held to the first of these that names it: --baseline, an entry that the site has recorded, the
+    image's own variables and torch's pins, and the shipped entry. A difference is a warning, as nobody tested that
+    combination; other checks fail it if it breaks a rule. A library that differs only from torch's pin is left to
+    library.pinned and library.requirements.
+    """
+    rows = [_Row(one, found) for one in known.expectations if (found := _found(one, components, packages))]
+    cells = [
+        (row.expected.component, row.expected.version, row.found, row.expected.origin, "differs" if row.differs else "")
+        for row in rows
+    ]
+    evidence = table([("", "expected", "loaded", "by"), *cells])
+    changed = [row for row in rows if row.differs and row.expected.origin is not Origin.PIN]
+    changed.sort(key=lambda row: (row.harmless, row.expected.component != "torch"))
+    if not rows:
+        yield skip("Not examined: no versions are expected of this target.")
+    elif not any(row.differs for row in rows):
+        yield ok(f"{count(len(rows), 'version')} as expected", evidence=evidence)
+    elif not changed:
+        yield skip("Not examined: only torch's pins are not met, and the library checks judge those.")
+    elif changed[0].harmless:
+        reason = "a newer cuDNN does no harm" if changed[0].expected.certain else "the entry is not sure of that"
+        yield info(f"{_difference(changed)}; {reason}.", evidence=evidence)
+    else:
+        cause, fix = _cause(changed[0], known, components, packages or Packages(), libraries, environment)
+        summary = f"{_difference([row for row in changed if not row.harmless])}{f': {cause}' if cause else ''}."
+        yield warn(summary, evidence=evidence, fix=fix, subject=changed[0].expected.component)
+
+
+def _found(expected: Expectation, components: Components, packages: Packages | None) -> str | None:
+    """None where the target does not tell."""
+    gone = expected.component in _PACKAGES and expected.component not in components and packages and packages.complete
+    return _MISSING if gone and expected.certain else components.version(expected.component)
+
+
+def _difference(rows: list[_Row]) -> str:
+    first, others = rows[0], listed(row.expected.component for row in rows[1:])
+    found = "it is missing" if first.found == _MISSING else f"the job gets {first.found}"
+    more = f" ({others} differ{'s' if len(rows) == 2 else ''} too)" if others else ""
+    return f"{first.expected.source} has {first.expected.component} {first.expected.version}, but {found}{more}"
+
+
+def _cause(
+    row: _Row,
+    known: KnownGood,
+    components: Components,
+    packages: Packages,
+    libraries: Libraries | None,
+    environment: Environment | None,
+) -> tuple[str | None, str]:
+    """What probably made the difference, as a clause, and the fix."""
+    name, version = row.expected.component, row.expected.version
+    accept = "If the change is meant, test it and keep it with: envdoctor images record NAME."
+    restore = f"Go back to {name} {version}.\n{accept}"
+    path = components[name].path if name in components else None
+    if library := libraries.at(path) if libraries and path else None:
+        variable = str(library.found_by)
+        if library.found_by in (FoundBy.LD_PRELOAD, FoundBy.LD_LIBRARY_PATH) and library.entry and environment:
+            others = [entry for entry in environment.entries(variable) if entry != library.entry]
+            return f"{variable} brings in {library.path}", set_path(variable, others)
+        if library.package:
+            return f"the wheel {library.package} supplies it", restore
+        return f"it comes from {library.path}, by {variable}", restore
+    package = next((one for one in packages.installed if one.version == row.found and one.name.startswith(name)), None)
+    package = package or packages.get(name)
+    if package is None or package.folder is None:
+        return None, restore
+    installer = package.installer or "pip"
+    if hidden := next((one for one in packages.shadowed if one.name == package.name), None):
+        fix = commented(command("pip", "uninstall", "-y", package.name), f"That uncovers the one in {hidden.folder}.")
+        return f"the copy in {package.folder} hides the image's own", fix
+    if name == "torch" and known.identity.ngc:
+        fix = f"Build again from {known.identity.name}, and install what depends on torch with --no-deps.\n{accept}"
+        return f"{installer} replaced NGC's torch, probably for a package that requires another", fix
+    return f"{installer} put it in {package.editable or package.folder}", restore

@@ -1,0 +1,146 @@
+"""What torch and Transformer Engine ask of the rest of the stack."""
+
+from collections.abc import Iterator
+
+from envdoctor.api import (
+    Build,
+    Category,
+    Components,
+    Environment,
+    FoundBy,
+    Libraries,
+    Machine,
+    Outcome,
+    TorchRun,
+    TransformerEngineNeeds,
+    check,
+    command,
+    fail,
+    in_range,
+    info,
+    numbers,
+    series,
+    set_path,
+    skip,
+    warn,
+)
+
+from ._driver_fit import NO_GPU
+
+_NO_ENGINE = "Not examined: Transformer Engine is not installed, or its needs are not known."
+
+
+@check("cudnn.torch", Category.LIBRARY, after=["library.*", "cudnn.mixed-copies"])
+def cudnn_for_torch(
+    build: Build, components: Components, libraries: Libraries | None, environment: Environment | None
+) -> Iterator[Outcome]:
+    """The cuDNN that loads is one that torch accepts.
+
+    torch wants the major version that it was compiled against and a minor version no lower. Otherwise it raises "cuDNN
+    version incompatibility" in recurrent layers and wherever its cuDNN version is asked for. A newer minor is fine.
+    """
+    loaded, environment = components.version("cudnn"), environment or Environment()
+    if not build.cudnn or not loaded or (libraries is None and components["cudnn"].path):
+        yield skip("Not examined: the cuDNN that torch loads, or the one that it was compiled against, is not known.")
+        return
+    major = numbers(build.cudnn)[0]
+    if not in_range(loaded, f"<{series(build.cudnn)}") and not in_range(loaded, f">={major + 1}"):
+        return
+    library = libraries.main("cudnn") if libraries else None
+    fix = f"Install cuDNN {build.cudnn}, or a later {major}.x."
+    if library and library.entry and library.found_by in (FoundBy.LD_PRELOAD, FoundBy.LD_LIBRARY_PATH):
+        variable = str(library.found_by)
+        fix = set_path(variable, (entry for entry in environment.entries(variable) if entry != library.entry))
+    waived = environment.get("PYTORCH_SKIP_CUDNN_COMPATIBILITY_CHECK") == "1"
+    yield (warn if waived else fail)(
+        f"{build} was compiled against cuDNN {build.cudnn} and {'should not have' if waived else 'refuses'} {loaded}.",
+        evidence=[f"{library.path}  ({library.found_by})"] if library else [],
+        fix=fix,
+    )
+
+
+@check("transformer-engine.requirements", Category.LIBRARY, after=["transformer-engine.packages", "cudnn.torch"])
+def engine_requirements(
+    needs: TransformerEngineNeeds | None, build: Build, components: Components, machine: Machine, run: TorchRun | None
+) -> Iterator[Outcome]:
+    """CUDA, cuDNN and torch are new enough for Transformer Engine.
+
+    Each release states its minimums, and a higher one for CUDA on Blackwell. Where a probe ran Transformer Engine's own
+    job, an unmet minimum is only noted.
+    """
+    if needs is None:
+        yield skip(_NO_ENGINE)
+        return
+    cuda = (_on_blackwell(machine) and needs.cuda_on_blackwell) or needs.cuda
+    minimums = [
+        ("CUDA", build.cuda or components.version("cuda"), cuda),
+        ("cuDNN", components.version("cudnn"), needs.cudnn),
+        ("torch", build.torch, needs.torch),
+    ]
+    if not any(found and least for _, found, least in minimums):
+        yield skip("Not examined: the versions of CUDA, cuDNN and torch are not known.")
+    for name, found, least in minimums:
+        if least and in_range(found, f"<{least}.*"):
+            clause = f"{_engine(components)} needs {name} {least} or later, and the job has {found}"
+            if _engine_ran(run):
+                yield info(f"{clause}, but its test job ran.", subject=name)
+            else:
+                fix = f"Upgrade {name} to {least} or later, or install an older Transformer Engine."
+                yield fail(f"{clause}.", evidence=needs.sources, fix=fix, subject=name)
+
+
+@check("transformer-engine.flash-attn", Category.LIBRARY, after=["transformer-engine.packages"])
+def engine_flash_attn(
+    needs: TransformerEngineNeeds | None, components: Components, machine: Machine
+) -> Iterator[Outcome]:
+    """Transformer Engine will use the installed flash-attn.
+
+    It takes only a range of versions. Outside that it falls back to other attention kernels, which can be slower.
+    """
+    found = components.version("flash-attn")
+    if needs is None or found is None:
+        yield skip("Not examined: flash-attn is not installed." if needs else _NO_ENGINE)
+        return
+    least, most = (
+        (_on_blackwell(machine) and needs.flash_attn_on_blackwell) or needs.flash_attn_min,
+        needs.flash_attn_max,
+    )
+    if in_range(found, f"<{least}") or (most and in_range(found, f">{most}")):
+        wanted = f">={least},<={most}" if most else f">={least}"
+        yield warn(
+            f"{_engine(components)} takes flash-attn {wanted}, so it will not use {found}.",
+            fix=command("pip", "install", "--no-build-isolation", f"flash-attn{wanted}"),
+        )
+
+
+@check("transformer-engine.hardware", Category.GPU_ARCH, after=["arch.torch", "arch.cuda"])
+def engine_hardware(components: Components, machine: Machine) -> Iterator[Outcome]:
+    """The GPU can run Transformer Engine's FP8.
+
+    FP8 needs compute capability 8.9, and on 8.9 itself cuBLAS 12.1.3. Other precisions run on any GPU from Ampere on,
+    so this is only noted.
+    """
+    if "transformer-engine" not in components or not machine.gpus:
+        yield skip(NO_GPU if "transformer-engine" in components else _NO_ENGINE)
+        return
+    cublas = components.version("cublas")
+    for gpu in machine.gpus:
+        if gpu.number < 80:
+            yield info(f"{_engine(components)} does not support the {gpu}; a job that does not use it is not affected.")
+        elif gpu.number < 89:
+            yield info(f"The {gpu} has no FP8, so {_engine(components)} runs only in 16 and 32 bits there.")
+        elif gpu.number == 89 and in_range(cublas, "<12.1.3"):
+            yield info(f"FP8 on the {gpu} needs cuBLAS 12.1.3, and the job has {cublas}; other precisions work.")
+
+
+def _engine(components: Components) -> str:
+    return f"Transformer Engine {components.version('transformer-engine')}"
+
+
+def _on_blackwell(machine: Machine) -> bool:
+    return any(gpu.number >= 100 for gpu in machine.gpus)
+
+
+def _engine_ran(run: TorchRun | None) -> bool:
+    jobs = [step for step in run.steps if step.name.startswith("transformer-engine.")] if run else []
+    return any(step.passed and not step.name.endswith(".import") for step in jobs)

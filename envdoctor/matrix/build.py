@@ -1,0 +1,125 @@
+"""What a snapshot's code was built for, and which other build would suit a machine."""
+
+from envdoctor.matrix.catalog import shipped_entries
+from envdoctor.matrix.known_good import torch_pins
+from envdoctor.matrix.tables import cuda_table
+from envdoctor.model.facts import CompatDriver, Entry, Environment, FoundBy, Libraries, Listing, System, Torch
+from envdoctor.model.hardware import Code, GpuModel, Machine
+from envdoctor.model.known_good import Build, KnownGood
+from envdoctor.model.snapshot import Snapshot
+from envdoctor.model.vendor_versions import in_range, same_build, series
+from envdoctor.model.versions import numbers
+
+#: NGC's start-up files make this link only on a machine where the libraries behind it work.
+_NGC_SWITCH = "/usr/local/cuda/compat/lib"
+
+
+def cpu_of(snapshot: Snapshot) -> str:
+    system = snapshot.get(System)
+    return (system and system.architecture) or "x86_64"
+
+
+def build_of(snapshot: Snapshot, known: KnownGood, machine: Machine) -> Build:
+    torch, version = snapshot.get(Torch), snapshot.components().version("torch")
+    image = {**(known.image.versions if known.image else {}), **known.identity.declared}
+    stock = (known.identity.ngc or snapshot.kind == "matrix") and same_build(version or "", image.get("torch", ""))
+    entry = known.image if stock else known.wheel
+    stated = image if stock else entry.versions if entry else {}
+    architectures = (torch and torch.architectures) or (entry and entry.architectures.get(cpu_of(snapshot))) or ()
+    guessed = _of_siblings(entry, cpu_of(snapshot)) if entry and machine.gpus and not architectures else []
+    compat, forced_by = _compat(snapshot, known)
+    return Build(
+        torch=version,
+        cuda=series(_cuda(snapshot, stated.get("cuda") if version else image.get("cuda")) or "") or None,
+        cudnn=torch_pins(snapshot).get("cudnn") or _cudnn(known, entry, stock),
+        architectures=architectures or tuple(dict.fromkeys(code for sibling in guessed for code in sibling)),
+        exact=not guessed,
+        ngc=known.identity.ngc and (stock or ".nv" in (version or "")),
+        compat=compat,
+        compat_forced_by=forced_by,
+        requirements=_requirements(snapshot),
+    )
+
+
+def _cuda(snapshot: Snapshot, stated: str | None) -> str | None:
+    """torch's files have the last word. A listing may leave its CUDA out, and that does not make it a CPU build."""
+    torch, listing = snapshot.get(Torch), snapshot.get(Listing)
+    if torch and (torch.cuda or torch.hip or not listing):
+        return torch.cuda
+    return (listing and listing.versions.get("cuda")) or stated
+
+
+def _cudnn(known: KnownGood, entry: Entry | None, stock: bool) -> str | None:
+    if stock and "cudnn" in known.identity.declared:
+        return known.identity.declared["cudnn"]
+    return entry.versions.get("cudnn") if entry and "cudnn" not in entry.uncertain else None
+
+
+def _compat(snapshot: Snapshot, known: KnownGood) -> tuple[CompatDriver | None, str | None]:
+    libraries = snapshot.get(Libraries)
+    libcuda = libraries.main("driver") if libraries else None
+    if libcuda and libcuda.compat and libcuda.version and libcuda.folder != _NGC_SWITCH:
+        forced = libcuda.found_by in (FoundBy.LD_PRELOAD, FoundBy.LD_LIBRARY_PATH)
+        compat = CompatDriver(libcuda.version, libcuda.folder, libcuda.compat_branches)
+        return compat, str(libcuda.found_by) if forced else None
+    if snapshot.kind == "listing" and known.image and known.image.compat_driver:
+        return CompatDriver(known.image.compat_driver), None
+    return known.identity.compat, None
+
+
+def _requirements(snapshot: Snapshot) -> tuple[tuple[str, str], ...]:
+    entry, environment = snapshot.get(Entry), snapshot.get(Environment) or Environment()
+    if entry and entry.requires:
+        return (("NVIDIA_REQUIRE_CUDA", entry.requires),)
+    if (environment.get("NVIDIA_DISABLE_REQUIRE") or "").lower() in ("1", "t", "true"):
+        return ()
+    return tuple(
+        (name, value)
+        for name, value in environment.variables.items()
+        if name.startswith("NVIDIA_REQUIRE_") and not name.startswith("NVIDIA_REQUIRE_JETPACK") and value.strip()
+    )
+
+
+def _of_siblings(entry: Entry, cpu: str, wheels: list[Entry] | None = None) -> list[tuple[str, ...]]:
+    """The GPU code of each wheel that is built for the same CUDA as this one."""
+    variant = entry.name.partition("+")[2]
+    if not variant or not entry.name.startswith("torch:"):
+        return []
+    siblings = [wheel for wheel in wheels or shipped_entries(f"torch:*+{variant}") if wheel.name.endswith(variant)]
+    return [wheel.architectures[cpu] for wheel in siblings if cpu in wheel.architectures]
+
+
+def alternative(build: Build, machine: Machine, cpu: str) -> Entry | None:
+    """The nearest release of torch that runs there: an NGC image for an NGC image if one fits, or else a wheel."""
+    for pattern in ["nvcr.io/nvidia/pytorch:*"] * build.ngc + ["torch:*"]:
+        entries = [entry for entry in shipped_entries(pattern) if entry.versions.keys() >= {"torch", "cuda"}]
+        suitable = [
+            entry
+            for entry in entries
+            if _starts_on(entry, machine) and all(_has_code(entry, gpu, cpu, entries) for gpu in machine.gpus)
+        ]
+        if suitable:
+            return min(reversed(suitable), key=lambda entry: _distance(entry, build, machine))
+    return None
+
+
+def _starts_on(entry: Entry, machine: Machine) -> bool:
+    floor = cuda_table().floor(entry.versions["cuda"])
+    return floor is not None and not in_range(machine.driver, f"<{floor}")
+
+
+def _has_code(entry: Entry, gpu: GpuModel, cpu: str, family: list[Entry]) -> bool:
+    cuda, known = entry.versions["cuda"], cuda_table().capability(gpu.capability)
+    lists = [entry.architectures[cpu]] if cpu in entry.architectures else _of_siblings(entry, cpu, family)
+    if known.dropped_in_cuda and cpu not in entry.architectures:
+        return False  # builds lose old GPUs before CUDA does, so only a build's own list will do
+    if entry.ngc and not lists:
+        return in_range(cuda, f">={known.first_cuda}") if known.first_cuda else False
+    return bool(lists) and all(gpu.code_in(codes, cuda) is Code.MACHINE for codes in lists)
+
+
+def _distance(entry: Entry, build: Build, machine: Machine) -> tuple[int, bool, bool]:
+    """Least change of torch first, then a CUDA that the driver runs natively."""
+    wanted, offered = ((*numbers(version), 0, 0)[:3] for version in (build.torch or "999", entry.versions["torch"]))
+    apart = abs((wanted[0] - offered[0]) * 100 + wanted[1] - offered[1])
+    return apart, wanted != offered, in_range(machine.cuda, f"<{series(entry.versions['cuda'])}")

@@ -1,0 +1,74 @@
+"""Finds entries: a site's own in --images-dir, then the shipped ones. A shipped one is read only when it is wanted."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from functools import cached_property
+from importlib.resources import files
+from pathlib import Path
+
+from envdoctor.matrix.entry_file import NAME, file_name, parse_entry
+from envdoctor.model.facts import Entry
+from envdoctor.model.versions import numbers
+from envdoctor.util.errors import InputError, did_you_mean
+from envdoctor.util.files import TOML_LIMIT, read_text
+
+
+def shipped_entry(name: str) -> Entry | None:
+    file = files("envdoctor.images").joinpath("entries").joinpath(file_name(name))
+    return parse_entry(file.read_text("utf-8"), file.name) if NAME.fullmatch(name) and file.is_file() else None
+
+
+def shipped_entries(pattern: str = "*") -> list[Entry]:
+    """Those whose names match a glob, each family from its oldest release to its newest."""
+    found = files("envdoctor.images").joinpath("entries").iterdir()
+    wanted = [file for file in found if fnmatchcase(file.name, file_name(pattern))]
+    return sorted((parse_entry(file.read_text("utf-8"), file.name) for file in wanted), key=_by_release)
+
+
+def _by_release(entry: Entry) -> tuple[str, tuple[int, ...], str]:
+    family, _, release = entry.name.rpartition(":")
+    return family, numbers(release), release
+
+
+class Catalog:
+    def __init__(self, folders: Iterable[Path] = ()) -> None:
+        self._folders = list(folders)
+
+    @cached_property
+    def site(self) -> dict[Path, Entry]:
+        """The site's entries by file. Of two folders with one name, the first has it."""
+        entries: dict[Path, Entry] = {}
+        holders: dict[str, Path] = {}
+        for folder in self._folders:
+            for path in _entry_files(folder):
+                entry = parse_entry(read_text(path, TOML_LIMIT), path)
+                holder = holders.setdefault(entry.name.lower(), path)
+                if holder == path:
+                    entries[path] = entry
+                elif holder.parent == folder:
+                    raise InputError(f"{holder} and {path} are both named {entry.name}.")
+        return entries
+
+    def path_of(self, name: str) -> Path | None:
+        return next((path for path, entry in self.site.items() if entry.name.lower() == name.lower()), None)
+
+    def entries(self) -> list[Entry]:
+        shipped = [entry for entry in shipped_entries() if not self.path_of(entry.name)]
+        return [*shipped, *self.site.values()]
+
+    def named(self, name: str) -> Entry:
+        path = self.path_of(name)
+        entry = self.site[path] if path else shipped_entry(name)
+        if entry is None:
+            names = [entry.name for entry in self.entries()]
+            containing = [known for known in names if name.lower() in known.lower()]
+            advice = f" Did you mean {' or '.join(containing[-3:])}?" if containing else did_you_mean(name, names)
+            raise InputError(f"There is no matrix entry {name}.{advice} To see them all: envdoctor images list")
+        return entry
+
+
+def _entry_files(folder: Path) -> list[Path]:
+    try:
+        return sorted(path for path in folder.iterdir() if fnmatchcase(path.name.lower(), "[!.]*.toml"))
+    except OSError as error:
+        raise InputError(f"Cannot read --images-dir {folder}: {error.strerror}.") from error

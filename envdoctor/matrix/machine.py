@@ -1,0 +1,60 @@
+"""The machine that a snapshot is judged for."""
+
+import re
+
+from envdoctor.matrix.gpu_names import find_gpu, gpu_of_option
+from envdoctor.matrix.tables import cuda_table
+from envdoctor.model.facts import CudaDriver, KernelDriver, Libraries, Listing, Nvml, TorchRun
+from envdoctor.model.hardware import GpuModel, Machine
+from envdoctor.model.request import Request
+from envdoctor.model.snapshot import Snapshot
+from envdoctor.util.errors import InputError
+
+
+def machine_for(snapshot: Snapshot, request: Request) -> Machine:
+    listing = snapshot.get(Listing)
+    if request.what_if:
+        named = _listed(listing) if listing else Machine()
+        driver = named.driver if request.driver is None else _driver_of_option(request.driver)
+        return Machine(driver, _cuda_of(driver), named.gpus if request.gpu is None else (gpu_of_option(request.gpu),))
+    if listing:
+        return _listed(listing)
+    return _seen(snapshot) if snapshot.kind == "machine" else Machine()
+
+
+def _driver_of_option(text: str) -> str:
+    match = re.fullmatch(r"[rv]?([1-9][0-9]{2}(?:\.[0-9]{1,3}){0,2})", text.strip().lower())
+    if match is None:
+        raise InputError(f"--driver {text} is not a driver's version. Give it as nvidia-smi does, such as 535.129.03.")
+    return match[1]
+
+
+def _cuda_of(driver: str | None) -> str | None:
+    toolkit = cuda_table().toolkit_of(driver or "")
+    return toolkit.cuda if toolkit else None
+
+
+def _listed(listing: Listing) -> Machine:
+    driver = listing.versions.get("driver")
+    cuda = _cuda_of(listing.compat_driver) or listing.driver_cuda or _cuda_of(driver)
+    gpus = tuple(dict.fromkeys(filter(None, map(find_gpu, listing.gpus))))
+    return Machine(driver, cuda, gpus, cuda_works=bool(listing.cuda_available))
+
+
+def _seen(snapshot: Snapshot) -> Machine:
+    nvml, cuda, kernel = snapshot.get(Nvml), snapshot.get(CudaDriver), snapshot.get(KernelDriver)
+    libraries, run = snapshot.get(Libraries), snapshot.get(TorchRun)
+    libcuda = libraries.main("driver") if libraries else None
+    driver = (kernel and kernel.version) or (nvml and nvml.driver_version) or None
+    compat = libcuda.version if driver and libcuda and libcuda.compat else None
+    visible = [(device.name, device.capability) for device in cuda.devices] if cuda else []
+    visible = visible or ([(gpu.name, gpu.capability) for gpu in nvml.gpus] if nvml else [])
+    gpus = tuple(_model(name or "GPU", capability) for name, capability in dict.fromkeys(visible) if capability)
+    computes = bool(run and run.computed)
+    newest = (cuda and cuda.cuda_version) or _cuda_of(compat or driver)
+    return Machine(driver, newest, gpus, live=True, cuda_works=computes, computes=computes)
+
+
+def _model(name: str, capability: str) -> GpuModel:
+    known = find_gpu(name)
+    return GpuModel(name.removeprefix("NVIDIA "), capability, known.market if known else None)
