@@ -17,6 +17,7 @@ MACHINES = {62: "x86_64", 183: "aarch64", 21: "ppc64le"}
 PT_LOAD, PT_DYNAMIC, PT_NOTE = 1, 2, 4
 DT_NEEDED, DT_HASH, DT_STRTAB, DT_SYMTAB, DT_STRSZ, DT_SONAME, DT_RPATH, DT_RUNPATH = 1, 4, 5, 6, 10, 14, 15, 29
 DT_GNU_HASH, DT_FLAGS_1, DT_VERDEF, DT_VERNEED = 0x6FFFFEF5, 0x6FFFFFFB, 0x6FFFFFFC, 0x6FFFFFFE
+DT_PLTRELSZ, DT_RELA, DT_RELASZ, DT_JMPREL, DT_RELACOUNT = 2, 7, 8, 23, 0x6FFFFFF9
 STB_LOCAL, STB_GLOBAL = 0, 1
 VER_FLG_WEAK = 2
 SYMBOL = struct.Struct("<IBBHQQ")
@@ -38,7 +39,7 @@ class Segment(NamedTuple):
 class Symbols:
     """Dynamic symbols by name, without their versions."""
 
-    #: Undefined and not weak: each must be found, or loading fails.
+    #: Undefined, used by a relocation and not weak: each must be found, or loading fails.
     imported: tuple[bytes, ...] = ()
     exported: tuple[bytes, ...] = ()
 
@@ -190,18 +191,28 @@ class ElfFile:
         names = self.read(self._table(DT_STRTAB), self.tags.get(DT_STRSZ, 0))
         return self.read(self._table(DT_SYMTAB), SYMBOL.size * self._symbol_count()), names
 
+    def _relocated(self) -> set[int]:
+        """The numbers of the symbols that relocations use."""
+        used: set[int] = set()
+        relative = 24 * self.tags.get(DT_RELACOUNT, 0)  # these come first, and use none
+        for tag, size_tag, skipped in ((DT_RELA, DT_RELASZ, relative), (DT_JMPREL, DT_PLTRELSZ, 0)):
+            if (size := self.tags.get(size_tag, 0) // 24 * 24 - skipped) > 0:
+                used.update(memoryview(self.read(self._table(tag) + skipped, size)).cast("I")[3::6])
+        return used
+
     def symbols(self) -> Symbols:
         table, names = self._symbol_tables()
+        relocated = self._relocated()
         imported, exported = [], []
         room = 8 * len(names) + NAME_LIMIT  # names may share their ends, but not without bound
-        for at, info, section in struct.iter_unpack("<IBxH16x", table):
+        for number, (at, info, section) in enumerate(struct.iter_unpack("<IBxH16x", table)):
             end = names.find(0, at)
             room -= end - at
             if end < 0 or room < 0:
                 raise BadElf("has a name without an end")
             if section and info >> 4 != STB_LOCAL:
                 exported.append(names[at:end])
-            elif not section and info >> 4 == STB_GLOBAL:
+            elif not section and info >> 4 == STB_GLOBAL and number in relocated:
                 imported.append(names[at:end])
         return Symbols(tuple(imported), tuple(exported))
 

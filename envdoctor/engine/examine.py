@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from envdoctor.engine.collect import Collection, built_in_collectors, plan
 from envdoctor.engine.plugins import Plugins
+from envdoctor.inventory.interpreter import Asker
 from envdoctor.model.fact import Absent, Fact, Level
 from envdoctor.model.policy import Policy
 from envdoctor.model.request import Request
@@ -43,7 +44,9 @@ def gather(target: Target, request: Request, plugins: Plugins, progress: Progres
     deadline = request.deadline.earlier(TO_REPORT * share)
     with Lab(target.env, deadline.earlier(WIND_DOWN * share)) as lab:
         given: dict[type, object] = {Target: target, Request: request, Policy: request.policy, Level: level}
-        results = Collection(collectors, given | ({Lab: lab} if target.local else {}), progress).run(deadline)
+        if target.local:
+            given |= {Lab: lab, Asker: Asker(lambda argv: lab.start_command(argv).finish().output)}
+        results = Collection(collectors, given, progress).run(deadline)
     stored = {kind.key: result for kind, result in results.items() if issubclass(kind, Fact)}
     return Snapshot(
         target=target.name,

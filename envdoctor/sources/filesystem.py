@@ -23,9 +23,9 @@ READ_LIMIT = 32 << 20
 READ_BY_INVENTORY = re.compile(
     r"""
       \.dist-info/(METADATA|RECORD|INSTALLER|direct_url\.json)$ | \.egg-info(/PKG-INFO|/requires\.txt)?$
-    | -packages/([^/]+\.(pth|egg-link)|__editable__[^/]*_finder\.py)$ | /pyvenv\.cfg$
-    | /torch/(version|__init__)\.py$ | /transformer_engine/(common/)?__init__\.py$ | /nvfuser\w*/version\.py$
-    | /include/(.*/)?(cudnn_version(_v\d+)?|cudnn_frontend_version|patchlevel)\.h$
+    | -packages/[^/]+\.(pth|egg-link)$ | /pyvenv\.cfg$
+    | /torch/(version|__init__)\.py$ | /transformer_engine/common/__init__\.py$ | /nvfuser\w*/version\.py$
+    | /include/cudnn_frontend_version\.h$
     | ^/etc/(ld\.so\.(cache|preload|conf|conf\.d/[^/]+)|nccl\.conf|libibverbs\.d/[^/]+)$ | /\.nccl\.conf$
     | ^/(etc|usr/lib)/os-release$ | ^/var/lib/dpkg/status$ | /rpm/(rpmdb\.sqlite|Packages)$
     """,
@@ -139,6 +139,20 @@ class FileSystem(ABC):
     def text(self, path: str, limit: int = READ_LIMIT) -> str | None:
         data = self.read(path, limit)
         return None if data is None else data.decode("utf-8-sig", errors="replace")
+
+    def sha256(self, path: str) -> bytes | None:
+        import hashlib
+
+        digest, real = hashlib.sha256(), self._file(path)
+        if real is None:
+            return None
+        try:
+            with self._open(real) as blob:
+                for offset in range(0, blob.size, 1 << 20):
+                    digest.update(blob.read(offset, 1 << 20))
+        except OSError:
+            return None
+        return digest.digest()
 
     def elf(self, path: str) -> Elf | None:
         real = self._file(path)

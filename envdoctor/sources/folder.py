@@ -37,8 +37,11 @@ class Folder(FileSystem):
             yield FileBlob(opened.fileno(), os.fstat(opened.fileno()).st_size)
 
     def _read(self, file: str, limit: int) -> bytes:
-        with open(self._root + file, "rb") as opened:  # files in /proc and /sys do not tell their size
-            return opened.read(limit)
+        data = bytearray()  # files in /proc and /sys do not tell their size, and refuse very large reads
+        with open(self._root + file, "rb", buffering=0) as opened:
+            while piece := opened.read(min(limit - len(data), 1 << 18)):
+                data += piece
+        return bytes(data)
 
 
 def here() -> Target:

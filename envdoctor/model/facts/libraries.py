@@ -88,6 +88,8 @@ class LinkProblem:
     provider: str | None = None
     #: Where the loader looked, what is wrong with the file, or the newest version that it has.
     detail: str = ""
+    #: It shows at the first use of a feature, not at import.
+    late: bool = False
 
 
 @dataclass(frozen=True)
@@ -102,9 +104,12 @@ class Extension:
     certain: bool = True
     #: The GPU code in its files, as in `Library`.
     architectures: tuple[str, ...] = ()
+    #: The libraries of the GPU stack that importing it adds to those of torch.
+    loads: tuple[Library, ...] = ()
 
 
-#: The library that gives each family's version. cuDNN's front library only forwards to its parts.
+#: The library that gives each family's version. cuDNN's front library only forwards to its parts, so it stands
+#: for them only while they agree.
 _MAIN = {
     "driver": ("libcuda",),
     "cuda": ("libcudart",),
@@ -118,7 +123,7 @@ _MAIN = {
 
 @dataclass(frozen=True)
 class Libraries(Fact, key="libraries"):
-    """The loader model's prediction for a process that imports torch and its extensions and uses the GPU.
+    """The loader model's prediction for a process that imports torch and uses the GPU.
 
     Without torch, it is what a program that asks for each library by its soname would get.
     """
@@ -143,10 +148,15 @@ class Libraries(Fact, key="libraries"):
         """The library that gives a family's version."""
         members = self.loaded(family)
         preferred = [member for stem in _MAIN.get(family, ()) for member in members if member.stem == stem]
+        if family == "cudnn" and preferred and preferred[0].version in (None, preferred[-1].version):
+            return preferred[-1]
         return next(iter(preferred if family in _MAIN else members), None)
 
     def at(self, path: str | None) -> Library | None:
         return next((library for library in self.loads if path in (library.path, library.real_path)), None)
+
+    def problems(self, module: str) -> tuple[LinkProblem, ...]:
+        return next((extension.problems for extension in self.extensions if extension.module == module), ())
 
     def components(self) -> Mapping[str, Component]:
         mains = {family: self.main(family) for family in _MAIN}

@@ -77,6 +77,8 @@ class Interpreter(Fact, key="interpreter"):
     kind: str = "system"
     #: sys.path without the standard library.
     search_path: tuple[SearchFolder, ...] = ()
+    #: Links of this name earlier on PATH that lead nowhere, and that a shell passes over in silence.
+    dangling: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,19 @@ class Requirement:
     specifier: str = ""
     #: The package whose extra this comes through, as torch's pins come through cuda-toolkit.
     via: str | None = None
+
+    def __str__(self) -> str:
+        return self.name + self.specifier
+
+    def allows(self, version: str) -> bool:
+        """A version that cannot be compared is given the benefit of the doubt."""
+        from packaging.specifiers import SpecifierSet
+        from packaging.version import Version
+
+        try:
+            return SpecifierSet(self.specifier).contains(Version(version), prereleases=True)
+        except ValueError:
+            return True
 
 
 @dataclass(frozen=True)
@@ -140,6 +155,8 @@ class Torch(Fact, key="torch"):
     git: str | None = None
     #: As torch.cuda.get_arch_list(): "sm_90" is machine code, "compute_90" is PTX. Empty when not known.
     architectures: tuple[str, ...] = ()
+    #: False when torch/version.py is not there to tell `cuda` and `hip`.
+    build_known: bool = True
 
     def components(self) -> Mapping[str, Component]:
         return {"torch": Component(self.version, self.folder, How.PREDICTED if self.folder else How.DECLARED)}

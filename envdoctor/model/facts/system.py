@@ -37,13 +37,18 @@ class System(Fact, key="system"):
 class SystemPackage:
     name: str
     version: str
-    #: "dpkg", "rpm" or "conda".
+    #: "dpkg", "rpm", "conda", or "header" for what only its header file shows.
     manager: str
 
 
 @dataclass(frozen=True)
 class SystemPackages(Fact, key="system-packages"):
+    """Those of the GPU and network stack."""
+
     installed: tuple[SystemPackage, ...] = ()
+
+    def components(self) -> Mapping[str, Component]:
+        return {one.name: Component(one.version) for one in self.installed if one.name == "cudnn-frontend"}
 
 
 @dataclass(frozen=True)

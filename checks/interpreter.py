@@ -1,0 +1,106 @@
+"""The interpreter that the job will run in, and its torch."""
+
+from collections.abc import Iterator
+
+from envdoctor.api import (
+    Action,
+    Category,
+    Interpreter,
+    KernelDriver,
+    Outcome,
+    Packages,
+    Place,
+    Torch,
+    check,
+    commented,
+    count,
+    export,
+    fail,
+    in_gpu_stack,
+    info,
+    listed,
+    ok,
+    skip,
+    warn,
+)
+from envdoctor.checks._copies import pip, reinstall
+
+
+@check("python.interpreter", Category.LIBRARY)
+def usable_interpreter(interpreter: Interpreter, packages: Packages, torch: Torch | None) -> Iterator[Outcome]:
+    """The interpreter is the intended one, and has torch.
+
+    A virtual environment that was copied without its base Python leaves a link that leads nowhere. The shell then
+    takes the next python3 on PATH without a word.
+    """
+    listed_torch = packages.get("torch")
+    if interpreter.dangling:
+        yield warn(
+            f"{interpreter.dangling[0]} is a link that leads nowhere, so {interpreter.path} runs in its place.",
+            fix="Make that environment again in this image, or install the Python that it was made with.",
+            subject=interpreter.dangling[0],
+        )
+    elif torch is None and listed_torch and listed_torch.folder:
+        yield fail(
+            f"pip lists torch {listed_torch.version}, but its files are gone from {listed_torch.folder}.",
+            fix=reinstall(interpreter, listed_torch, f"torch=={listed_torch.version}"),
+            subject=listed_torch.folder,
+        )
+    elif torch is None and listed_torch is None and packages.complete:
+        yield info(
+            f"torch is not installed for {interpreter.path}, so nothing that needs it was examined.",
+            fix="If the job uses another interpreter, name it with --python.",
+        )
+    else:
+        yield ok(f"{interpreter.version}, {count(len(packages.installed), 'package')}")
+
+
+@check("python.user-site", Category.LIBRARY)
+def user_site(packages: Packages) -> Iterator[Outcome]:
+    """Nothing in the user's own site-packages hides the image's GPU stack or its numpy.
+
+    Apptainer, and enroot with the home folder mounted, let ~/.local/lib/pythonX.Y come before the image's packages.
+    """
+    if not any(package.folder for package in packages.installed):
+        yield skip("Not examined: the packages' folders are not known.")
+    hiding = [
+        (ours, hidden)
+        for hidden in packages.shadowed
+        if (ours := packages.get(hidden.name)) and ours.place is Place.USER_SITE and ours.version != hidden.version
+    ]
+    grave = [(ours, hidden) for ours, hidden in hiding if in_gpu_stack(ours.name) or ours.name == "numpy"]
+    if hiding:
+        named = listed(f"{ours.name} {ours.version}" for ours, _ in grave or hiding)
+        summary = f"{hiding[0][0].folder} hides the image's own packages with {named}."
+        evidence = [
+            f"{ours.name} {ours.version} hides {hidden.version} in {hidden.folder}"
+            for ours, hidden in (grave or hiding)[:8]
+        ]
+        fix = export("PYTHONNOUSERSITE", "1")
+        if grave:
+            yield warn(summary, evidence=evidence, fix=fix, action=Action.FIX_LAUNCH, subject=hiding[0][0].folder)
+        else:
+            yield info(f"{summary} None is part of the GPU stack.", evidence=evidence, fix=fix)
+
+
+@check("torch.build", Category.LIBRARY)
+def cuda_build(
+    torch: Torch, kernel: KernelDriver | None, packages: Packages | None, interpreter: Interpreter | None
+) -> Iterator[Outcome]:
+    """torch is a CUDA build.
+
+    A CPU or ROCm build fails the check, except on a machine that has no NVIDIA GPU either, where it warns.
+    """
+    if not torch.build_known:
+        yield skip(f"Not examined: {torch.folder} has no version.py.")
+    elif torch.cuda:
+        yield ok(torch.version if "+cu" in torch.version else f"{torch.version} for CUDA {torch.cuda}")
+    else:
+        package = packages.get("torch") if packages else None
+        install = pip(interpreter, package, "install", "--force-reinstall", f"torch=={torch.version.partition('+')[0]}")
+        no_gpu = kernel is not None and not (kernel.version or kernel.pci_gpus or kernel.device_nodes)
+        yield (warn if no_gpu else fail)(
+            f"torch {torch.version} is a {'ROCm' if torch.hip else 'CPU'} build: it cannot use an NVIDIA GPU.",
+            fix=commented(install, "Take it from an index of CUDA builds, not from one of CPU builds."),
+            subject=torch.folder,
+        )

@@ -1,0 +1,227 @@
+"""Libraries, symbols and symbol versions that will not resolve."""
+
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from envdoctor.api import (
+    Category,
+    Environment,
+    Extension,
+    Interpreter,
+    Libraries,
+    Link,
+    LinkProblem,
+    Outcome,
+    Packages,
+    Requirement,
+    Torch,
+    TorchRun,
+    check,
+    command,
+    commented,
+    count,
+    fail,
+    listed,
+    ok,
+    prepend_to_path,
+    shorten,
+    skip,
+    warn,
+)
+from envdoctor.checks._copies import (
+    FAMILIES,
+    Remedy,
+    out_of_the_way,
+    pip,
+    reinstall,
+    shown,
+    titled,
+    torch_pins,
+    without_entries,
+)
+
+#: These are published as source, and compiled against the torch that is present.
+_BUILT_LOCALLY = {"flash-attn": "flash-attn", "transformer-engine": "transformer-engine-torch"}
+
+
+@dataclass(frozen=True)
+class _Scene:
+    libraries: Libraries
+    packages: Packages
+    environment: Environment
+    interpreter: Interpreter | None
+
+    def outcomes(self, extension: Extension, run: TorchRun | None) -> Iterator[Outcome]:
+        """One for each file at fault. Problems at import hide those that would come later."""
+        problems = [one for one in extension.problems if one.late or not (run and extension.module in run.imported)]
+        problems = [one for one in problems if not one.late] or problems
+        by_cause: dict[object, list[LinkProblem]] = {}
+        for problem in problems:
+            by_cause.setdefault(problem.provider or problem.kind, []).append(problem)
+        for same in by_cause.values():
+            problem, remedy = same[0], self._remedy(extension, same[0])
+            effect = "will fail at first use of a feature" if problem.late else "will not import"
+            yield (fail if extension.certain and not problem.late else warn)(
+                f"{extension.module} {effect}: {self._cause(extension, problem)}.",
+                evidence=list(dict.fromkeys(line for one in same[:4] for line in self._evidence(one))),
+                fix=remedy.fix,
+                action=remedy.action,
+                subject=problem.provider or problem.needed_by,
+            )
+
+    def _unmet_torch(self, extension: Extension) -> Requirement | None:
+        package, torch = self.packages.get(extension.package or ""), self.packages.get("torch")
+        pins = [pin for pin in package.requires if pin.name == "torch"] if package else []
+        return next((pin for pin in pins if torch and not pin.allows(torch.version)), None)
+
+    def _cause(self, extension: Extension, problem: LinkProblem) -> str:
+        asker, provider = posixpath.basename(problem.needed_by), self.libraries.at(problem.provider)
+        if problem.kind is Link.BROKEN:
+            return f"{problem.provider} {problem.detail}"
+        if problem.kind is Link.NOT_FOUND:
+            cause = f"{asker} needs {problem.names[0]}, which is nowhere on its search path"
+        elif problem.kind is Link.VERSION:
+            newest = f"ends at {problem.detail}" if problem.detail else "lacks it"
+            cause = f"{asker} needs {problem.names[-1]}, and {problem.provider} {newest}"
+        elif provider and provider.family in FAMILIES:
+            cause = (
+                f"{titled(provider)} at {provider.path} lacks {count(len(problem.names), 'symbol')} that {asker} needs"
+            )
+        else:
+            source = "this torch" if provider and provider.stem == "libtorch_cpu" else problem.provider or "no library"
+            verb = "defines" if source == "no library" else "does not define"
+            cause = f"{asker} needs {count(len(problem.names), 'symbol')} that {source} {verb}"
+        pin, torch = self._unmet_torch(extension), self.packages.get("torch")
+        return f"it was built for {pin}, not torch {torch.version}; {cause}" if pin and torch else cause
+
+    def _evidence(self, problem: LinkProblem) -> Iterator[str]:
+        yield f"{problem.needed_by} needs {shorten(listed(problem.names, 3))}"
+        provider = self.libraries.at(problem.provider)
+        if problem.kind is Link.NOT_FOUND and problem.detail:
+            yield f"looked in {shorten(problem.detail, 600)}"
+        if provider and provider.family:
+            yield f"loads {shown(provider)}"
+            yield from (f"torch asks for {pin}" for pin in torch_pins(self.packages, provider.family))
+        elif provider and problem.kind is Link.VERSION:
+            yield f"loads {provider.path}  ({provider.found_by})"
+
+    def _remedy(self, extension: Extension, problem: LinkProblem) -> Remedy:
+        provider = self.libraries.at(problem.provider)
+        if remedy := provider and out_of_the_way(provider, self.libraries, self.environment, self.interpreter):
+            return remedy
+        if provider and provider.stem in ("libc", "libm"):
+            return Remedy(
+                f"Use a base image with {problem.names[-1].replace('GLIBC_', 'glibc ')} or later, or build {extension.module} in this image."
+            )
+        if provider and provider.stem in ("libstdc++", "libgcc_s"):
+            return self._newer_runtime(provider.entry, problem)
+        copy = next(
+            (one for one in self.libraries.unused if problem.kind is Link.NOT_FOUND and one.name == problem.names[0]),
+            None,
+        )
+        if copy:
+            return Remedy(prepend_to_path("LD_LIBRARY_PATH", copy.folder))
+        if extension.module != "torch" and not (provider and provider.family and not self._unmet_torch(extension)):
+            return Remedy(self._rebuild(extension))
+        if extension.module != "torch" and provider:
+            return Remedy(
+                f"Install a build of {extension.module} that was made for {titled(provider)}, or a newer {titled(provider).split()[0]}."
+            )
+        stem = problem.names[0].partition(".so")[0].partition("_")[0].lower()
+        family = provider.family if provider else {"libcudart": "cuda", "libcublaslt": "cublas"}.get(stem, stem[3:])
+        if pins := torch_pins(self.packages, family):
+            return Remedy(reinstall(self.interpreter, self.packages.get("torch"), str(pins[0])))
+        return Remedy(
+            f"Install the {problem.names[0] if provider is None else provider.name} that this torch was built with, or reinstall torch."
+        )
+
+    def _newer_runtime(self, entry: str | None, problem: LinkProblem) -> Remedy:
+        if entry in self.environment.entries("LD_LIBRARY_PATH"):
+            return Remedy(without_entries(self.environment, "LD_LIBRARY_PATH", {entry}))
+        if self.interpreter and self.interpreter.kind == "conda" and self.interpreter.prefix:
+            return Remedy(command("conda", "install", "-p", self.interpreter.prefix, "-c", "conda-forge", "libstdcxx"))
+        return Remedy(f"Use a base image whose {posixpath.basename(problem.provider or '')} has {problem.names[-1]}.")
+
+    def _rebuild(self, extension: Extension) -> str:
+        name, torch = extension.package or extension.module, self.packages.get("torch")
+        package, version = self.packages.get(name), torch.version if torch else "the installed one"
+        if name in ("torchvision", "torchaudio") and torch:
+            install = pip(self.interpreter, package, "install", "--upgrade", name, f"torch=={torch.version}")
+            return commented(
+                install, f"With torch held, pip picks the {name} made for it. Use the index that torch came from."
+            )
+        if name in _BUILT_LOCALLY and package:
+            flags = ("--force-reinstall", "--no-deps", "--no-build-isolation", "--no-cache-dir")
+            install = pip(
+                self.interpreter,
+                package,
+                "install",
+                *flags,
+                f"{_BUILT_LOCALLY[name]}=={package.version.partition('+')[0]}",
+            )
+            return commented(install, f"This builds it for torch {version}. A cached wheel may be for another torch.")
+        return f"Install a build of {name} that was made for torch {version}, or build it in this image."
+
+
+@check("library.unresolved", Category.LIBRARY, after=["library.files"])
+def unresolved(
+    torch: Torch,
+    libraries: Libraries,
+    packages: Packages,
+    environment: Environment,
+    interpreter: Interpreter | None,
+    run: TorchRun | None,
+) -> Iterator[Outcome]:
+    """Every library, symbol and symbol version that torch needs will be found.
+
+    The loader's search is followed from files, with torch's own preloading, so the answer can differ from ldd's.
+    An import that was seen to work overrules the prediction.
+    """
+    own = [extension for extension in libraries.extensions if extension.module == "torch"]
+    if not own:
+        yield skip(f"Not examined: {torch.folder} has no native libraries.")
+    for extension in own:
+        scene = _Scene(libraries, packages, environment, interpreter)
+        yield from list(scene.outcomes(extension, run)) or [ok(f"torch's {len(libraries.loads)} libraries resolve")]
+
+
+@check(
+    "library.extensions", Category.LIBRARY, after=["library.unresolved", "transformer-engine.packages", "nvfuser.torch"]
+)
+def extensions(
+    libraries: Libraries,
+    packages: Packages,
+    environment: Environment,
+    interpreter: Interpreter | None,
+    run: TorchRun | None,
+) -> Iterator[Outcome]:
+    """Transformer Engine, nvFuser, flash-attn, apex, torchvision and torchaudio link against this torch.
+
+    Each is compiled for one torch and one CUDA. With another, the import ends in an undefined symbol or, for
+    torchvision, in "operator torchvision::nms does not exist".
+    """
+    scene = _Scene(libraries, packages, environment, interpreter)
+    installed = [extension for extension in libraries.extensions if extension.module != "torch"]
+    if not installed:
+        yield skip("Not examined: no extension of torch is installed.")
+        return
+    outcomes = [outcome for extension in installed for outcome in scene.outcomes(extension, run)]
+    yield from outcomes or [ok(f"{listed(extension.module for extension in installed)} linked")]
+
+
+@check("library.preload", Category.LIBRARY)
+def preload(libraries: Libraries, environment: Environment) -> Iterator[Outcome]:
+    """Everything in LD_PRELOAD and /etc/ld.so.preload can be loaded.
+
+    The loader prints one line about a preload that it cannot open, and the job runs on without it.
+    """
+    for entry in libraries.ignored_preloads:
+        in_variable = entry in environment.entries("LD_PRELOAD")
+        yield warn(
+            f"{entry} is in {'LD_PRELOAD' if in_variable else '/etc/ld.so.preload'} but cannot be loaded, so it is ignored.",
+            fix=without_entries(environment, "LD_PRELOAD", {entry})
+            if in_variable
+            else f"Remove {entry} from /etc/ld.so.preload.",
+            subject=entry,
+        )

@@ -1,0 +1,133 @@
+"""What importing each of torch's extensions opens, after torch."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from envdoctor.inventory.loader import Process
+from envdoctor.inventory.packages import module_folder
+from envdoctor.inventory.search import Candidate
+from envdoctor.inventory.torch_import import import_module
+from envdoctor.model.facts import FoundBy, Interpreter, Link, LinkProblem, Packages, Place
+from envdoctor.sources.filesystem import FileSystem, Target
+
+#: Each module's distribution, and its native files in the order of loading, from the folder that holds the module.
+#: Files that a package can do without, such as torchvision's image decoders, are left out.
+EXTENSIONS = {
+    "torchvision": ("torchvision", ["torchvision/_C.*so", "torchvision/_C_stable.*so"]),
+    "torchaudio": ("torchaudio", ["torchaudio/lib/libtorchaudio.*so", "torchaudio/lib/_torchaudio.*so"]),
+    "flash_attn": ("flash-attn", ["flash_attn_2_cuda.*so", "flash_attn_cuda.*so"]),
+    "flash_attn_3": ("flash-attn-3", ["flash_attn_3/_C.*so"]),
+    "apex": ("apex", ["apex_C.*so", "amp_C.*so", "fused_layer_norm_cuda.*so", "fused_weight_gradient_mlp_cuda.*so"]),
+    "nvfuser": (r"nvfuser(-.*)?", ["nvfuser/_C.*so"]),
+    "nvfuser_direct": (r"nvfuser(-.*)?", ["nvfuser_direct/_C_DIRECT.*so"]),
+    "transformer_engine": ("transformer-engine", []),
+}
+#: How deep Transformer Engine's search of a folder such as CUDA_HOME is followed: targets/x86_64-linux/lib.
+SEARCH_DEPTH = 3
+
+
+@dataclass(frozen=True)
+class Imported:
+    module: str
+    package: str | None
+    process: Process
+    problems: list[LinkProblem]
+    certain: bool = True
+
+
+def import_extensions(
+    target: Target, after_torch: Process, interpreter: Interpreter, packages: Packages
+) -> Iterator[Imported]:
+    """Each in a process of its own, as a job may import any one alone."""
+    for module, (distribution, patterns) in EXTENSIONS.items():
+        folder = module_folder(target.fs, interpreter, packages, module)
+        if folder is None:
+            continue
+        process, parent = after_torch.fork(), posixpath.dirname(folder)
+        package = next((package.name for package in packages.matching(distribution)), None)
+        problems, certain = list[LinkProblem](), True
+        if module == "transformer_engine":
+            problems, certain = _TransformerEngine(target, process, interpreter, folder).load()
+        for pattern in patterns:
+            problems += import_module(process, target.fs.glob(parent, pattern), interpreter)
+        if problems or len(process.objects) > len(after_torch.objects):
+            yield Imported(module, package, process, problems, certain)
+
+
+class _TransformerEngine:
+    """The search in transformer_engine/common/__init__.py. From 2.11 the system's libraries come before pip's."""
+
+    def __init__(self, target: Target, process: Process, interpreter: Interpreter, folder: str) -> None:
+        self._target, self._fs, self._process, self._interpreter = target, target.fs, process, interpreter
+        self._folder = folder
+        self._site = next((one.path for one in interpreter.search_path if one.place is Place.SITE), "/")
+
+    def load(self) -> tuple[list[LinkProblem], bool]:
+        """The problems, and whether the search is the very one that is modelled here."""
+        source = self._fs.text(f"{self._folder}/common/__init__.py") or ""
+        system_first = "_load_cuda_library_from_system" in source
+        core = self._own_files("libtransformer_engine")
+        if not core:
+            return [], True
+        problems = self._system_first() if system_first else self._wheels_first(source)
+        problems += self._process.dlopen(core[0], to_global=True, lazy="RTLD_LAZY" in source).problems
+        problems += import_module(self._process, self._own_files("transformer_engine_torch"), self._interpreter)
+        return problems, system_first or not any(problem.kind is Link.NOT_FOUND for problem in problems)
+
+    def _own_files(self, prefix: str) -> list[str]:
+        roots = dict.fromkeys([posixpath.dirname(self._folder), self._site])
+        places = ("", "/transformer_engine", "/transformer_engine/wheel_lib")
+        return [path for root in roots for place in places for path in self._fs.glob(root + place, f"{prefix}.*so")]
+
+    def _system_first(self) -> list[LinkProblem]:
+        problems, from_system = [], set()
+        for name in ("cudnn", "nvrtc", "curand"):
+            if self._from_system(name):
+                from_system.add(name)
+            elif not self._from_wheels(name):
+                searched = f"{name.upper()}_HOME, CUDA_HOME, the loader's folders and pip's nvidia folder"
+                problems.append(
+                    LinkProblem(Link.NOT_FOUND, f"{self._folder}/common", (f"lib{name}.so",), detail=searched)
+                )
+        if not from_system & {"nvrtc", "curand"}:
+            for name in ("cublas", "cudart", "cudnn"):
+                self._from_wheels(name)
+        return problems
+
+    def _wheels_first(self, source: str) -> list[LinkProblem]:
+        if "_load_nvidia_cuda_library" in source:
+            for name in ("cublas", "cudnn"):
+                self._from_wheels(name)
+        if not self._open(self._fs.glob(self._site, "nvidia/cudnn/lib/libcudnn.so.*[0-9]")):
+            self._from_system("cudnn")
+        self._from_system("nvrtc")
+        return []
+
+    def _from_system(self, name: str) -> bool:
+        variables = (f"{name.upper()}_HOME", f"{name.upper()}_PATH", "CUDA_HOME", "CUDA_PATH")
+        homes = [(variable, self._target.env.get(variable)) for variable in variables]
+        for variable, home in [*homes, (None, "/usr/local/cuda")]:
+            found = [path for path in _under(self._fs, home, f"lib{name}.so") if "stub" not in path] if home else []
+            if found:
+                return self._open([max(found, key=posixpath.basename)], variable)
+        return self._process.dlopen(f"lib{name}.so", to_global=True).object is not None
+
+    def _from_wheels(self, name: str) -> bool:
+        patterns = (f"cu13/{name}/lib/lib*", f"cu13/lib/lib{name}*", f"{name}/lib/lib*", f"cuda_{name}/lib/lib*")
+        return any(self._open(self._fs.glob(f"{self._site}/nvidia", f"{one}.so.*[0-9]")) for one in patterns)
+
+    def _open(self, paths: list[str], variable: str | None = None) -> bool:
+        for path in paths:
+            self._process.dlopen(Candidate(path, FoundBy.TE_SEARCH, variable), to_global=True, lazy=True)
+        return bool(paths)
+
+
+def _under(fs: FileSystem, folder: str, prefix: str, depth: int = SEARCH_DEPTH) -> Iterator[str]:
+    """Only the folders that lead to libraries are entered: CUDA_HOME may be /usr."""
+    for name in fs.names(folder):
+        if name.startswith(prefix):
+            yield f"{folder}/{name}"
+        elif depth and re.fullmatch(r"lib(64)?|targets|\w+-linux(-gnu)?|cuda(-[\d.]+)?|cu\d+", name):
+            yield from _under(fs, f"{folder}/{name}", prefix, depth - 1)
