@@ -34,7 +34,7 @@ _HEADING = re.compile(
 #: A build string is a number, a word with a number in it, or the name of a variant.
 _BUILD = r"(?P<build>[\w.+]*\d[\w.+]*|cpu|cuda|mkl|openblas|main|default|gnu|llvm|<pip>|<develop>)"
 _ROWS = [
-    (Program.ROWS, _pattern(r"NAME \(?(?=\d+[.!]|\d{4})VERSION\)?(?: (?:/|[a-z]:\\).*)?")),
+    (Program.ROWS, _pattern(r"NAME \(?VERSION\)?(?: (?:/|[a-z]:\\).*)?")),
     (Program.CONDA, _pattern(rf"NAME VERSION {_BUILD}(?: \[\w+\])?(?: [\w<][\w:/.<>@-]*)?")),
 ]
 #: In a list without a heading, these are somebody's description of the machine.
@@ -80,7 +80,8 @@ def package_tables(lines: Sequence[Line]) -> Iterator[Statement]:
         matches = [(line, *found) for line, found in run if found]
         if headed or any(_is_gpu_package(match["name"]) for _, _, match in matches):
             for line, program, match in matches:
-                if headed or program is Program.CONDA or match["name"].lower() not in _NOT_PACKAGES:
+                plausible = "." in match["version"] and match["name"].lower() not in _NOT_PACKAGES
+                if headed or program is Program.CONDA or plausible:
                     yield from _package(line, Program.PIP if headed and program is Program.ROWS else program, match)
 
 

@@ -28,8 +28,14 @@ _COLLECT_ENV = [
         (Topic.CPU, "(?<!BIOS )Model name", f"([^:]{{1,80}}?){_NEXT}"),
     )
 ]
-_ANCHOR = re.compile(r"(?:Is debug build|CUDA used to build PyTorch) ?:", re.IGNORECASE)
-_SIGNATURE = re.compile(r"(?:PyTorch version|Is CUDA available|Nvidia driver version) ?:", re.I)
+#: Issue templates ask for these under the same labels. The report's own are known by the line that comes next.
+_FOLLOWED_BY = {
+    Topic.TORCH: re.compile("Is debug build|CUDA used to build", re.IGNORECASE),
+    Topic.OS: re.compile("GCC version", re.IGNORECASE),
+    Topic.PYTHON: re.compile("Python platform|Is CUDA available", re.IGNORECASE),
+    Topic.DRIVER: re.compile("cuDNN version", re.IGNORECASE),
+}
+_SIGNATURE = re.compile(r"(?:PyTorch version|used to build PyTorch|Is CUDA available|Nvidia driver version) ?:", re.I)
 _NO_TORCH = re.compile(r"PyTorch version ?: ?N/A", re.IGNORECASE)
 #: From `nvidia-smi -L`, which collect_env quotes without the UUIDs.
 _GPU = re.compile(
@@ -45,18 +51,15 @@ def collect_env(lines: Sequence[Line]) -> Iterator[Statement]:
     for line in lines:
         for name, version in _TAGGED_PIP.findall(line.text):
             yield Statement(Program.PIP, line.number, Topic.PACKAGE, version, canonical_name(name))
-    # Issue templates ask for a "PyTorch version:" too. The report's own is the one above "Is debug build".
-    anchors = [index for index, line in enumerate(lines) if _ANCHOR.search(line.text)]
-    signs = anchors or [index for index, line in enumerate(lines) if _SIGNATURE.search(line.text)]
-    if not signs:
+    if not any(_SIGNATURE.search(line.text) for line in lines):
         return
-    start = max(signs[0] - 1, 0)
-    own = {index - above for index in anchors for above in (0, 1)}
-    # vLLM puts the system above torch. What is nearest to the report comes first, and counts.
-    for index in (*range(start, len(lines)), *reversed(range(max(start - 12, 0), start))):
-        for topic, value, key in _collected(lines[index].text):
-            if not anchors or index in own or topic not in (Topic.TORCH, Topic.COMPLAINT):
-                yield Statement(Program.COLLECT_ENV, lines[index].number, topic, value, key)
+    found = []
+    for line, following in zip(lines, [*lines[1:], Line(0, "")], strict=False):
+        for topic, value, key in _collected(line.text):
+            in_place = topic in _FOLLOWED_BY and _FOLLOWED_BY[topic].search(f"{line.text} {following.text}")
+            found.append((Statement(Program.COLLECT_ENV, line.number, topic, value, key), in_place))
+    settled = {statement.topic for statement, in_place in found if in_place}
+    yield from (statement for statement, in_place in found if in_place or statement.topic not in settled)
 
 
 def _collected(text: str) -> Iterator[tuple[Topic, str, str]]:

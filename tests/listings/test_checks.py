@@ -1,0 +1,149 @@
+"""The problems that a listing shows."""
+
+import json
+
+import pytest
+
+from envdoctor.api import Action, Category, Status
+from envdoctor.engine.assess import assess
+from envdoctor.engine.plugins import load_plugins
+from envdoctor.model.request import Request
+from envdoctor.sources.listing import read_listing
+from tests.support.cli import ROOT, envdoctor
+from tests.support.listings import ALL, BANNER, COLLECT_ENV, PIP_LIST, SMI
+
+PLUGINS = load_plugins(())
+CASES = sorted((ROOT.parent / "shared" / "cases" / "listings").glob("*.txt"))
+UNAVAILABLE = COLLECT_ENV.replace("Is CUDA available: True", "Is CUDA available: False")
+NO_DRIVER = UNAVAILABLE.replace("550.90.07", "Could not collect").replace("GPU 0", "").replace("GPU 1", "")
+NO_IMPORT = "PyTorch version: N/A\nIs debug build: N/A\nCUDA used to build PyTorch: N/A\n"
+
+
+def findings(text, *statuses):
+    report = assess(read_listing(text, "pasted.txt"), Request(), PLUGINS)
+    return [finding for finding in report.findings if finding.status in statuses or finding.unfinished]
+
+
+def alarms(text):
+    return findings(text, Status.WARN, Status.FAIL)
+
+
+@pytest.mark.parametrize("program", ALL)
+def test_a_healthy_listing_does_not_fail(program):
+    assert findings(ALL[program], Status.FAIL) == []
+    assert [finding for finding in alarms(ALL[program]) if finding.topic == "listing"] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "id", "category", "words"),
+    [
+        (NO_DRIVER, "listing.cuda-available", Category.DRIVER, "no NVIDIA driver was found"),
+        (UNAVAILABLE, "listing.cuda-available", Category.DRIVER, "driver 550.90.07 is loaded"),
+        (NO_IMPORT + "[pip3] torch==2.6.0", "listing.torch", Category.LIBRARY, "could not import"),
+        (
+            "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.\n" + NO_DRIVER,
+            "listing.driver",
+            Category.DRIVER,
+            "No NVIDIA driver",
+        ),
+        ("Failed to initialize NVML: Driver/library version mismatch", "listing.driver", Category.DRIVER, "different"),
+        ("Failed to initialize NVML: Unknown Error", "listing.driver", Category.CONTAINER, "may not open"),
+        ("$ nvidia-smi\nNo devices were found", "listing.driver", Category.DRIVER, "no GPU"),
+        (BANNER + "WARNING: The NVIDIA Driver was not detected.", "listing.driver", Category.DRIVER, "No NVIDIA"),
+        (
+            BANNER + "ERROR: This container was built for NVIDIA Driver Release 580.95 or later, but\n"
+            "       version 470.199.02 was detected and compatibility mode is UNAVAILABLE.\n\n"
+            "       [[CUDA Driver UNAVAILABLE (cuInit(0) returned 804)]]\n",
+            "listing.driver",
+            Category.DRIVER,
+            "too old",
+        ),
+        (
+            BANNER + "ERROR: The NVIDIA Driver is present, but CUDA failed to initialize.\n   [[ Oh (error 802) ]]",
+            "listing.driver",
+            Category.DRIVER,
+            "did not start",
+        ),
+        (
+            BANNER + "ERROR: Detected Tesla K80 GPU, which is not supported by this container",
+            "listing.gpus",
+            Category.GPU_ARCH,
+            "does not support",
+        ),
+        (
+            "Unable to determine the device handle for GPU0000:3B:00.0: Unknown Error",
+            "listing.gpus",
+            Category.GPU_HARDWARE,
+            "does not answer",
+        ),
+        (SMI.replace("N/A   33C", "ERR!  ERR!"), "listing.gpus", Category.GPU_HARDWARE, "ERR!"),
+        (SMI.replace("   0 |", "   2 |", 1), "listing.gpus", Category.GPU_HARDWARE, "uncorrected"),
+        (PIP_LIST + "torchvision 0.20.1+cu118\n", "listing.cuda-majors", Category.LIBRARY, "built for CUDA 11"),
+    ],
+    ids=range(15),
+)
+def test_one_cause_gives_one_failure(text, id, category, words):
+    [finding] = findings(text, Status.FAIL)
+
+    assert (finding.id, finding.category) == (id, category)
+    assert words in finding.summary
+    assert (finding.action is Action.DRAIN_NODE) == (category is Category.GPU_HARDWARE or "mismatch" in text)
+
+
+def test_a_cpu_build_explains_why_cuda_is_not_available():
+    text = UNAVAILABLE.replace("+cu124", "+cpu").replace("build PyTorch: 12.4", "build PyTorch: None")
+
+    assert [finding.id for finding in alarms(text)] == ["torch.build"]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (PIP_LIST + "spconv-cu118 2.3.6\n", "spconv-cu118 2.3.6 is built for CUDA 11"),
+        (PIP_LIST + "cupy-cuda11x 13.3.0\n", "cupy-cuda11x 13.3.0 is built for CUDA 11"),
+        (PIP_LIST + "nvidia-nccl-cu11 2.21.5\n", "install the same files"),
+        (COLLECT_ENV.replace("torch==2.6.0", "torch==2.1.2"), "2.6.0+cu124 was imported, but pip lists 2.1.2"),
+        (NO_IMPORT, "no torch"),
+        (BANNER + "NOTE: The SHMEM allocation limit is set to the default of 64MB.", "64 MB"),
+        (COLLECT_ENV + "Failed to initialize NVML: Unknown Error", "says that CUDA works"),
+    ],
+    ids=range(7),
+)
+def test_a_risk_warns(text, words):
+    [finding] = [finding for finding in alarms(text) if finding.topic == "listing"]
+
+    assert finding.status is Status.WARN
+    assert words in finding.summary
+
+
+def test_the_fix_for_two_nccl_wheels_puts_the_right_files_back():
+    [finding] = [one for one in alarms(PIP_LIST + "nvidia-nccl-cu11 2.20.5\n") if one.topic == "listing"]
+
+    assert finding.fix.splitlines() == [
+        "pip uninstall -y nvidia-nccl-cu11",
+        "pip install --force-reinstall --no-deps nvidia-nccl-cu12==2.21.5",
+    ]
+
+
+@pytest.mark.parametrize(
+    "text", [PIP_LIST + "nvidia-cublas-cu11 11.11.3.6\n", SMI.replace("N/A   33C", "ERR!  33C")], ids=["cublas", "fan"]
+)
+def test_what_only_looks_wrong_raises_no_alarm(text):
+    assert alarms(text) == []
+
+
+def test_what_a_listing_does_not_show_is_not_passed():
+    passed = {finding.id for finding in findings("torch==2.5.1", Status.PASS) if finding.topic == "listing"}
+
+    assert passed == {"listing.versions"}
+
+
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+def test_public_listings(path):
+    case = json.loads(path.with_suffix(".json").read_text())
+    result = envdoctor("check", path, "--format", "json")
+    gpu = case["expect"].pop("gpu", "")
+
+    assert {name: result.json["components"][name]["version"] for name in case["expect"]} == case["expect"]
+    assert gpu in result.out
+    assert result.findings("fail", "warn", "info") if case["problem"] else not result.findings("fail")
