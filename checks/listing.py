@@ -24,6 +24,7 @@ from envdoctor.api import (
     warn,
 )
 
+_NOT_SHOWN = skip("Not examined: this listing does not tell.")
 _RERUN = "Then run envdoctor check there, which can see more than a listing shows."
 _GIVE_GPUS = (
     "Run nvidia-smi on the host. If it works there, give the container its GPUs (docker run --gpus all, srun --gpus,"
@@ -83,7 +84,7 @@ def _said(listing: Listing, concern: Concern) -> list[str]:
     return [complaint.text for complaint in listing.complaints if complaint.concern is concern]
 
 
-@check("listing.versions", Category.LIBRARY)
+@check("versions.listing", Category.LIBRARY)
 def versions(listing: Listing) -> Iterator[Outcome]:
     """The listing names versions of the GPU stack.
 
@@ -108,7 +109,7 @@ def driver(listing: Listing) -> Iterator[Outcome]:
     concerns = [concern for concern in _DRIVER_CONCERNS if _said(listing, concern)]
     if not concerns:
         if "driver" not in listing.versions:
-            yield skip("The listing does not show the driver.")
+            yield _NOT_SHOWN
         return
     summary, category, action, fix = _DRIVER_CONCERNS[concerns[0]]
     evidence = [text for concern in concerns for text in _said(listing, concern)]
@@ -131,7 +132,7 @@ def gpus(listing: Listing) -> Iterator[Outcome]:
         evidence = [text for each in concerns for text in _said(listing, each)]
         yield fail(summary, evidence=evidence, fix=fix, action=action, category=category)
     if not concerns and not (listing.gpus and "nvidia-smi" in listing.programs):
-        yield skip("The listing has no table from nvidia-smi.")
+        yield _NOT_SHOWN
 
 
 @check("listing.shm", Category.CONTAINER)
@@ -147,7 +148,7 @@ def shm(listing: Listing) -> Iterator[Outcome]:
             fix="Start the container with --shm-size=8g or --ipc=host.",
         )
     else:
-        yield skip("The listing does not show /dev/shm.")
+        yield _NOT_SHOWN
 
 
 @check("listing.torch", Category.LIBRARY)
@@ -159,7 +160,7 @@ def torch_imports(listing: Listing) -> Iterator[Outcome]:
     by_program = {torch.program: torch.version for torch in reversed(listing.torches)}
     evidence = [f"{torch.version}  ({torch.program})" for torch in listing.torches]
     try_import = commented(command("python", "-c", "import torch; print(torch.__file__)"), _RERUN)
-    if unknown := _said(listing, Concern.NO_TORCH):
+    if (unknown := _said(listing, Concern.NO_TORCH)) and "collect_env" not in by_program:
         if "pip" in by_program:
             summary = f"pip lists torch {by_program['pip']}, but collect_env could not import it."
             yield fail(summary, evidence=unknown, fix=try_import)
@@ -173,7 +174,7 @@ def torch_imports(listing: Listing) -> Iterator[Outcome]:
         others = listed(torch.version for torch in listing.torches[1:])
         yield info(f"The listing also names torch {others}; {listing.torches[0].version} is judged.", evidence=evidence)
     elif "collect_env" not in listing.programs or listing.cuda_available is None:
-        yield skip("The listing does not show whether torch imports.")
+        yield _NOT_SHOWN
 
 
 @check(
@@ -187,7 +188,7 @@ def cuda_available(listing: Listing, torch: Torch | None) -> Iterator[Outcome]:
     collect_env takes the driver's version and the GPUs from nvidia-smi, so without them that failed too.
     """
     if listing.cuda_available is None:
-        yield skip("The listing does not say whether CUDA is available.")
+        yield _NOT_SHOWN
     elif not listing.cuda_available:
         built = f"torch {torch.version} is built for CUDA {torch.cuda}" if torch and torch.cuda else "torch is there"
         evidence = ["Is CUDA available: False", *dict.fromkeys(listing.gpus)]
@@ -225,7 +226,7 @@ def cuda_majors(listing: Listing, packages: Packages) -> Iterator[Outcome]:
     majors = {package: major for package in packages.installed if (major := _cuda_major(package))}
     cuda = listing.versions.get("cuda")
     if not majors or (not cuda and len(set(majors.values())) == 1):
-        yield skip("The listing does not show which CUDA its packages are for.")
+        yield _NOT_SHOWN
         return
     main = numbers(cuda)[0] if cuda else max(majors.values())
     strays = [package for package, major in majors.items() if major != main]

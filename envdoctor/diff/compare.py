@@ -37,8 +37,8 @@ def compare(
         rows.insert(0, StackRow("gpus", *gpus, changed=all(gpus) and gpus[0] != gpus[1]))
     appeared, vanished = _only_in(new_findings, old_findings), _only_in(old_findings, new_findings)
     unfinished = [
-        f"{snapshot.target} was not examined to the end ({key}: {why.reason})."
-        for snapshot in (before, after)
+        f"{label} was not examined to the end ({key}: {why.reason})."
+        for label, snapshot in (("A", before), ("B", after))
         for key, why in snapshot.absent.items()
         if why.unfinished
     ]
@@ -54,7 +54,7 @@ def compare(
         changes=tuple(changes),
         appeared=appeared,
         vanished=vanished,
-        not_compared=(*_gaps(before, after), *_gaps(after, before), *unfinished),
+        not_compared=(*_gaps("A", before, after), *_gaps("B", after, before), *unfinished),
     )
 
 
@@ -97,9 +97,9 @@ def _overlap(rows: Sequence[StackRow], before: Snapshot, after: Snapshot) -> boo
     return shared_facts or any(row.before and row.after for row in rows) or before.facts == after.facts != {}
 
 
-def _gaps(snapshot: Snapshot, other: Snapshot) -> Iterator[str]:
+def _gaps(label: str, snapshot: Snapshot, other: Snapshot) -> Iterator[str]:
     if unknown := [words for fact, words in _SUBJECTS.items() if other.get(fact) and not snapshot.get(fact)]:
-        yield f"{snapshot.target} does not tell of {listed(unknown, len(unknown))}."
+        yield f"{label} does not tell of {listed(unknown, len(unknown))}."
     own, others = snapshot.get(Packages), other.get(Packages)
     if own and others and not own.complete:
-        yield f"{snapshot.target} lists only some packages; those that it leaves out may be installed."
+        yield f"{label} lists only some packages; those that it leaves out may be installed."

@@ -9,6 +9,7 @@ from envdoctor.model.facts import Package, Packages, SystemPackages, canonical_n
 
 #: The wheels of each library among the components.
 _WHEELS = re.compile(r"nvidia-(?:(cuda)-runtime|cuda-(nvrtc)|(nccl|cudnn|cublas|nvjitlink))(?:-cu\d+)?")
+_TOOLKIT = re.compile(r"cuda-toolkit|nvidia-(cuda-\w+|cufft|cufile|curand|cusolver|cusparse|nvtx|nvvm)(-cu\d+)?")
 #: Packages outside the GPU stack that bring GPU code or drive a distributed job.
 _NEAR_THE_GPU = re.compile(
     r"deepspeed|megatron-.*|nemo-toolkit|vllm|lightning-thunder|bitsandbytes|cupy.*|flashinfer.*|mpi4py|torchao|.*-cu\d+"
@@ -45,6 +46,8 @@ def _component(name: str) -> str | None:
     """The component that a package is, or is a part of."""
     if wheel := _WHEELS.fullmatch(name):
         return next(filter(None, wheel.groups()))
+    if _TOOLKIT.fullmatch(name):
+        return "cuda"
     if name.startswith("transformer-engine-"):
         return "transformer-engine"
     return next(iter(Packages((Package(name, ""),)).components()), None)

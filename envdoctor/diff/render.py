@@ -12,7 +12,7 @@ from envdoctor.util.text import count, listed, printable, table
 INDENT = 8
 UNKNOWN = "?"
 _RISKS = {Risk.HIGH: ("HIGH", "bad"), Risk.MEDIUM: ("medium", "warn"), Risk.LOW: ("low", "dim")}
-_ORDINARY = {Kind.PACKAGE: ("package", None), Kind.LIBRARY: ("library", "libraries"), Kind.ENV: ("label", None)}
+_ORDINARY = {Kind.PACKAGE: ("package", None), Kind.LIBRARY: ("library", "libraries"), Kind.ENV: ("descriptive variable", None)}
 
 
 def _shown(diff: Diff, everything: bool) -> list[Change]:
@@ -26,7 +26,7 @@ def _values(change: Change) -> tuple[str, str]:
 
 
 def _folded(changes: Sequence[Change]) -> str | None:
-    """`12 packages (9 changed, 3 added) and 2 labels`."""
+    """`12 packages (9 changed, 3 added) and 2 libraries changed`."""
     parts = []
     for kind, (noun, plural) in _ORDINARY.items():
         ways = Counter(
@@ -36,7 +36,7 @@ def _folded(changes: Sequence[Change]) -> str | None:
         )
         if ways:
             detail = ", ".join(f"{ways[way]} {way}" for way in ("changed", "added", "removed") if ways[way])
-            parts.append(f"{count(ways.total(), noun, plural)} ({detail})")
+            parts.append(f"{count(ways.total(), noun, plural)} {f'({detail})' if len(ways) > 1 else next(iter(ways))}")
     return listed(parts) or None
 
 

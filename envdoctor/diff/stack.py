@@ -1,5 +1,6 @@
 """The GPU stack: its versions side by side, and what each change of one risks."""
 
+import re
 from collections.abc import Iterator
 
 from envdoctor.diff.model import NONE, Change, Kind, Risk, StackRow
@@ -16,8 +17,8 @@ _PARTS = {
     "cudnn": (2, "it picks the kernels for convolutions and attention"),
     "cublas": (2, "it picks the kernels for matrix products"),
     "nccl": (3, "every collective goes through it, and all ranks need the same one"),
-    "nvrtc": (1, "it compiles kernels at run time"),
-    "nvjitlink": (1, "it links kernels at run time"),
+    "nvrtc": (0, "it compiles kernels at run time"),
+    "nvjitlink": (0, "it links kernels at run time"),
     "python": (2, "every compiled extension is built for one Python"),
     "torch": (2, "every compiled extension is built against it"),
     "triton": (1, "it compiles the kernels of torch.compile"),
@@ -82,7 +83,8 @@ def _judge(name: str, old: str | None, new: str | None, before: Side, after: Sid
     was, now = numbers(old), numbers(new)
     differs_at = next((index for index, pair in enumerate(zip(was, now, strict=False)) if pair[0] != pair[1]), None)
     if differs_at is None:
-        return grave, f"The same release in another build: {stake}."
+        commits = all(re.search(r"\+(git)?[0-9a-f]{7}", version) for version in (old, new))
+        return grave, f"The same release, {'built from another commit' if commits else 'in another build'}: {stake}."
     if differs_at < weighty:
         step = "A downgrade" if now < was else "A new major release" if differs_at == 0 else "A newer release"
         return Risk.HIGH, f"{step}: {stake}."

@@ -133,9 +133,9 @@ def test_what_only_looks_wrong_raises_no_alarm(text):
 
 
 def test_what_a_listing_does_not_show_is_not_passed():
-    passed = {finding.id for finding in findings("torch==2.5.1", Status.PASS) if finding.topic == "listing"}
+    passed = {finding.id for finding in findings("torch==2.5.1", Status.PASS) if "listing" in finding.id}
 
-    assert passed == {"listing.versions"}
+    assert passed == {"versions.listing"}
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)

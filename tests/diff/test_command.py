@@ -1,0 +1,87 @@
+"""envdoctor diff, as a user runs it."""
+
+import pytest
+
+from envdoctor.api import Environment
+from envdoctor.diff.compare import compare
+from envdoctor.diff.render import diff_markdown, write_diff
+from envdoctor.model.codec import snapshot_to_json
+from envdoctor.report.page import Page
+from tests.support.cli import envdoctor
+from tests.support.diffs import image, with_packages
+from tests.support.listings import COLLECT_ENV, PAIRS, PIP_LIST, SMI
+from tests.support.schemas import validate
+
+LATER = PAIRS.replace("git1111111", "git3333333").replace("git2222222", "git4444444").replace("0.4.11", "0.5.0")
+
+
+@pytest.fixture
+def diff(tmp_path):
+    def run(before, after, *options):
+        (tmp_path / "a.txt").write_text(before)
+        (tmp_path / "b.txt").write_text(after)
+        return envdoctor("diff", "a.txt", "b.txt", *options, cwd=tmp_path)
+
+    return run
+
+
+def test_two_nightlies_show_the_stack_then_the_commits_and_fold_the_rest(diff):
+    result = diff(PAIRS, LATER)
+
+    assert result.code == 1
+    assert result.out.index("driver") < result.out.index("HIGH    torch: 2.5.0a0+git2222222 -> 2.5.0a0+git4444444")
+    assert "HIGH    nvfuser: 0.2.9+git1111111 -> 0.2.9+git3333333" in result.out
+    assert "Also 1 package changed." in result.out
+    assert "litgpt" not in result.out
+    assert result.out.endswith("Different: 2 of high risk, 1 of low risk.\n")
+
+
+def test_all_lists_ordinary_packages(diff):
+    assert "low     litgpt: 0.4.11 -> 0.5.0" in diff(PAIRS, LATER, "--all").out
+
+
+def test_json_has_every_change_and_the_findings_that_appear(diff):
+    broken = COLLECT_ENV.replace("available: True", "available: False").replace("2.1.3", "2.2.0")
+    document = diff(COLLECT_ENV, broken, "--format", "json").json
+
+    validate("diff", document)
+    assert [(one["kind"], one["name"], one["risk"]) for one in document["changes"]] == [("package", "numpy", "low")]
+    assert [one["id"] for one in document["appeared"]] == ["listing.cuda-available"]
+
+
+def test_markdown_goes_to_a_file(diff, tmp_path):
+    result = diff(PAIRS, LATER, "--format", "markdown", "--output", "report.md")
+
+    assert (result.code, result.out) == (1, "")
+    assert "| high | torch | 2.5.0a0+git2222222 | 2.5.0a0+git4444444 |" in (tmp_path / "report.md").read_text()
+
+
+def test_stored_snapshots(diff):
+    result = diff(snapshot_to_json(image()), snapshot_to_json(image(version="2.27.7")), "--format", "json")
+
+    assert result.json["changes"][0]["after"] == "2.27.7"
+
+
+@pytest.mark.parametrize(("before", "after", "code"), [(PIP_LIST, PIP_LIST, 0), (SMI, PIP_LIST, 3), (SMI, "Hello.", 2)])
+def test_exit_codes(diff, before, after, code):
+    assert diff(before, after).code == code
+
+
+def test_a_stranger_s_text_stays_text():
+    hostile = "\x1b[2J|<img src=x>[a](b)\nHIGH    forged"
+    other = with_packages(image(), nvfuser=hostile).with_facts(Environment({"NCCL_ALGO": hostile}))
+    diff, page = compare(image(), other), Page()
+    write_diff(page, diff, everything=True)
+    markdown = diff_markdown(diff, everything=True)
+
+    assert "\x1b" not in str(page) + markdown
+    assert "\nHIGH    forged" not in str(page) + markdown
+    assert r"\|\<img src=x\>\[a\]" in markdown
+
+
+def test_long_values_stay_whole_on_a_narrow_terminal():
+    path = "/opt/" + "very-long/" * 12
+    page = Page(80)
+    write_diff(page, compare(image(), image().with_facts(Environment({"LD_LIBRARY_PATH": path}))), everything=False)
+
+    assert [line for line in str(page).splitlines() if len(line) > 80] == [f"          B: {path}"]
