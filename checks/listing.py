@@ -190,7 +190,7 @@ def cuda_available(listing: Listing, torch: Torch | None) -> Iterator[Outcome]:
     if listing.cuda_available is None:
         yield _NOT_SHOWN
     elif not listing.cuda_available:
-        built = f"torch {torch.version} is built for CUDA {torch.cuda}" if torch and torch.cuda else "torch is there"
+        built = f"torch {torch.version} is built for CUDA {torch.cuda}" if torch and torch.cuda else "torch imports"
         evidence = ["Is CUDA available: False", *dict.fromkeys(listing.gpus)]
         if torch and torch.hip:
             yield skip("This is a ROCm build of torch.")

@@ -63,7 +63,8 @@ def command(
     with on_stderr() as progress:
         old = examine(before, whole, plugins, progress)
         new = old if after == before else examine(after, whole, plugins, progress)
-    diff = compare(old, new, assess(old, request, plugins).findings, assess(new, request, plugins).findings)
+    judged = (old, new) if old.kind == new.kind else (old.without_machine(), new.without_machine())
+    diff = compare(old, new, *(assess(snapshot, request, plugins).findings for snapshot in judged))
 
     if format is o.Format.JSON:
         emit(document(diff), output)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from envdoctor.diff import libraries, packages, settings, stack, traits
+from envdoctor.diff import findings, libraries, packages, settings, stack, traits
 from envdoctor.diff.model import Change, Diff, Kind, Likeness, Origin, Risk, StackRow
 from envdoctor.diff.side import Side
 from envdoctor.model.facts import Environment, Libraries, NcclPlugins, Nvml, Packages, Rdma, System, SystemPackages
@@ -35,7 +35,8 @@ def compare(
     gpus = traits.GPUS.of(old), traits.GPUS.of(new)
     if any(gpus):
         rows.insert(0, StackRow("gpus", *gpus, changed=all(gpus) and gpus[0] != gpus[1]))
-    appeared, vanished = _only_in(new_findings, old_findings), _only_in(old_findings, new_findings)
+    appeared = findings.only_in(new, new_findings, old, old_findings)
+    vanished = findings.only_in(old, old_findings, new, new_findings)
     unfinished = [
         f"{label} was not examined to the end ({key}: {why.reason})."
         for label, snapshot in (("A", before), ("B", after))
@@ -72,24 +73,6 @@ def _changes(rows: list[StackRow], before: Side, after: Side) -> Iterator[Change
     yield from traits.trait_changes(before, after)
     yield from wheels
     yield from packages.system_package_changes(before, after)
-
-
-def _only_in(findings: Sequence[Finding], others: Sequence[Finding]) -> tuple[Finding, ...]:
-    """The problems for which the other side was checked too, and which it does not have."""
-    checked = {other.id for other in others if other.status is not Status.SKIP}
-    shared = {_identity(other) for other in others}
-    problems = (one for one in findings if one.status in (Status.FAIL, Status.WARN) or _is_advisory(one))
-    only = [one for one in problems if one.id in checked and _identity(one) not in shared]
-    return tuple(sorted(only, key=lambda one: -list(Status).index(one.status)))
-
-
-def _is_advisory(finding: Finding) -> bool:
-    return finding.topic == "advisory" and finding.status not in (Status.PASS, Status.SKIP)
-
-
-def _identity(finding: Finding) -> tuple[str, Status, str | None]:
-    """An advisory's subject names it. Any other subject is a path or an address, which two sides need not share."""
-    return finding.id, finding.status, finding.subject if _is_advisory(finding) else None
 
 
 def _overlap(rows: Sequence[StackRow], before: Snapshot, after: Snapshot) -> bool:

@@ -12,7 +12,11 @@ from envdoctor.util.text import count, listed, printable, table
 INDENT = 8
 UNKNOWN = "?"
 _RISKS = {Risk.HIGH: ("HIGH", "bad"), Risk.MEDIUM: ("medium", "warn"), Risk.LOW: ("low", "dim")}
-_ORDINARY = {Kind.PACKAGE: ("package", None), Kind.LIBRARY: ("library", "libraries"), Kind.ENV: ("descriptive variable", None)}
+_ORDINARY = {
+    Kind.PACKAGE: ("package", None),
+    Kind.LIBRARY: ("library", "libraries"),
+    Kind.ENV: ("descriptive variable", None),
+}
 
 
 def _shown(diff: Diff, everything: bool) -> list[Change]:

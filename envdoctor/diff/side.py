@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from envdoctor.model.fact import Component
-from envdoctor.model.facts import Environment, Host, Interpreter, Libraries, Listing, Nvml, Packages
+from envdoctor.model.facts import Entry, Environment, Host, Interpreter, Libraries, Listing, Nvml, Packages
 from envdoctor.model.snapshot import Snapshot
 
-#: The components that are shared libraries. Any other, but for Python and the driver, is a Python package.
 LIBRARY_COMPONENTS = ("cuda", "cudnn", "cublas", "nccl", "nvrtc", "nvjitlink")
+_PACKAGE_COMPONENTS = re.compile(r"torch(vision|audio)?|triton|transformer-engine|nvfuser|flash-attn|apex")
 
 
 @dataclass(frozen=True)
@@ -32,23 +32,31 @@ class Side:
         driver = kernel.version or (nvml.driver_version if nvml else None)
         if driver or (self.snapshot.kind in ("machine", "listing") and library.version):
             found["driver"] = Component(driver or library.version)
-        if (interpreter := self.snapshot.get(Interpreter)) and interpreter.version:
-            found["python"] = Component(interpreter.version)
+        interpreter, entry = self.snapshot.get(Interpreter), self.snapshot.get(Entry)
+        if python := interpreter.version if interpreter else entry and entry.python:
+            found["python"] = Component(python)
         return found
 
     def lacks(self, component: str) -> bool:
         """Whether a component is known not to be installed."""
-        if component in self.components or component in ("driver", "python"):
+        if component in self.components:
             return False
         if component in LIBRARY_COMPONENTS:
             return self.examined and self.snapshot.get(Libraries) is not None
         packages = self.snapshot.get(Packages)
-        return packages is not None and packages.complete
+        return packages is not None and packages.complete and bool(_PACKAGE_COMPONENTS.fullmatch(component))
+
+    def tells_of(self, name: str) -> bool:
+        """Whether it is known of a component or a package that it is installed, or that it is not."""
+        if name in self.components or name in (*LIBRARY_COMPONENTS, "driver"):
+            return name in self.components or self.lacks(name)
+        packages = self.snapshot.get(Packages)
+        return packages is not None and (packages.complete or packages.get(name) is not None)
 
     def portable(self, text: str) -> str:
         """A path or a value without what differs between two copies of one environment, or two like nodes."""
         for place, name in self._places:
-            text = re.sub(rf"(?<![\w./-]){re.escape(place)}(?![\w-])", name, text)
+            text = re.sub(rf"(?<![\w.-]){re.escape(place)}(?![\w-])", name, text)
         text = re.sub(r"\b(GPU|MIG)-[0-9a-f]{8}[0-9a-f-]*", r"\1-<uuid>", text)
         return re.sub(r"/python3\.\d+/", "/python3/", text)
 

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from envdoctor.diff.model import Change, Kind, Risk
 from envdoctor.diff.side import Side
 from envdoctor.model.fact import Fact
-from envdoctor.model.facts import Allreduce, Container, CudaDriver, Gpu, Host, KernelDriver, Listing, Nvml, Rdma, System
+from envdoctor.model.facts import Allreduce, Container, CudaDriver, Entry, Gpu, Host, Identity, KernelDriver, Listing, Nvml, Rdma, System
 from envdoctor.model.snapshot import Snapshot
 from envdoctor.util.text import size
 
@@ -134,6 +134,21 @@ _TRAITS = (
         Reading(Allreduce, lambda allreduce: allreduce.network),
     ),
     Trait(Kind.HARDWARE, "cpu", Risk.LOW, "Data loading runs on it.", Reading(Listing, lambda listing: listing.cpu)),
+    Trait(
+        Kind.LIBRARY,
+        "compat libcuda",
+        Risk.MEDIUM,
+        "It lets the image run on some drivers that are older than its CUDA.",
+        Reading(Identity, lambda identity: identity.compat.version if identity.compat else "none"),
+        Reading(Entry, lambda entry: entry.compat_driver),
+    ),
+    Trait(
+        Kind.OS,
+        "base image",
+        Risk.LOW,
+        "The two are derived from different published images.",
+        Reading(Identity, lambda identity: identity.name),
+    ),
     Trait(
         Kind.OS,
         "architecture",

@@ -10,6 +10,9 @@ from envdoctor import api
 from envdoctor.api import Category, Environment, FoundBy, Libraries, Status, Torch
 from envdoctor.diff.compare import compare
 from envdoctor.diff.model import Likeness, Risk
+from envdoctor.engine.assess import assess
+from envdoctor.engine.plugins import load_plugins
+from envdoctor.model.request import Request
 from envdoctor.model.fact import Absent
 from envdoctor.model.finding import Finding
 from envdoctor.sources.listing import read_listing
@@ -201,7 +204,10 @@ def test_system_packages_of_the_network_stack_stand_out():
         packages = (api.SystemPackage(name, version, "dpkg") for name in ("curl", "libibverbs1"))
         return image().with_facts(api.SystemPackages(tuple(packages)))
 
-    assert changes(system("1"), system("2")) == [("dpkg:libibverbs1", "1", "2", "medium"), ("dpkg:curl", "1", "2", "low")]
+    assert changes(system("1"), system("2")) == [
+        ("dpkg:libibverbs1", "1", "2", "medium"),
+        ("dpkg:curl", "1", "2", "low"),
+    ]
 
 
 def test_a_listing_of_an_image_is_the_same_as_the_image():
@@ -260,6 +266,14 @@ def test_findings_appear_and_vanish_where_both_sides_were_checked(old, new, appe
 
     assert (len(diff.appeared), len(diff.vanished)) == (appeared, vanished)
     assert (diff.verdict is Likeness.DIFFERENT) == bool(appeared or vanished)
+
+
+@pytest.mark.parametrize(("other", "gone"), [("nvidia-nccl-cu12==2.21.5", 1), ("torch==2.1.0", 0)])
+def test_an_advisory_vanishes_only_where_its_version_is_known(other, gone):
+    sides = listing("torch==2.1.0\nnvidia-nccl-cu12==2.18.1"), listing(f"torch==2.1.0\n{other}")
+    diff = compare(*sides, *(assess(side, Request(), load_plugins(())).findings for side in sides))
+
+    assert [one.subject for one in diff.vanished].count("nccl-2.18.1-tree-ll128-corruption") == gone
 
 
 versions = st.sampled_from(["1.0", "1.0.1", "2.0a0+git1234567", "2.0a0+git7654321", "unknown", ""])
