@@ -6,7 +6,7 @@ from envdoctor.diff import findings, libraries, packages, settings, stack, trait
 from envdoctor.diff.model import Change, Diff, Kind, Likeness, Origin, Risk, StackRow
 from envdoctor.diff.side import Side
 from envdoctor.model.facts import Environment, Libraries, NcclPlugins, Nvml, Packages, Rdma, System, SystemPackages
-from envdoctor.model.finding import Finding, Status
+from envdoctor.model.finding import Finding
 from envdoctor.model.snapshot import Snapshot
 from envdoctor.util.text import listed
 

@@ -16,7 +16,11 @@ def only_in(side: Side, findings: Sequence[Finding], other: Side, others: Sequen
         finding
         for finding in findings
         if finding.id in checked and _identity(finding) not in shared
-        if (_could_match(finding, side, other) if _is_advisory(finding) else finding.status in (Status.FAIL, Status.WARN))
+        if (
+            _could_match(finding, side, other)
+            if _is_advisory(finding)
+            else finding.status in (Status.FAIL, Status.WARN)
+        )
     ]
     return tuple(sorted(only, key=lambda finding: -list(Status).index(finding.status)))
 

@@ -8,7 +8,20 @@ from typing import Generic, TypeVar
 from envdoctor.diff.model import Change, Kind, Risk
 from envdoctor.diff.side import Side
 from envdoctor.model.fact import Fact
-from envdoctor.model.facts import Allreduce, Container, CudaDriver, Entry, Gpu, Host, Identity, KernelDriver, Listing, Nvml, Rdma, System
+from envdoctor.model.facts import (
+    Allreduce,
+    Container,
+    CudaDriver,
+    Entry,
+    Gpu,
+    Host,
+    Identity,
+    KernelDriver,
+    Listing,
+    Nvml,
+    Rdma,
+    System,
+)
 from envdoctor.model.snapshot import Snapshot
 from envdoctor.util.text import size
 
