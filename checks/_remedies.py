@@ -103,4 +103,4 @@ def _change(switch: Switch) -> str:
 
 
 def experiment_lines(allreduce: Allreduce) -> list[str]:
-    return table((f"allreduce {in_words(one.switches)}:", one.ending) for one in allreduce.experiments)
+    return table((one.ending, f"allreduce {in_words(one.switches)}") for one in allreduce.experiments)

@@ -129,7 +129,8 @@ def pairs(peers: PeerCopies, allreduce: Allreduce | None) -> Iterator[Outcome]:
         yield _broken_pairs(peers, broken, allreduce)
     elif untried and not peers.trouble:
         summary = f"--timeout came with {len(untried)} of {len(copies)} copies between GPUs still to try."
-        yield unfinished(summary, evidence=_copy_matrices(peers), fix=_OUT_OF_TIME)
+        under_way = _details(peers, [copy for copy in untried if copy.detail])
+        yield unfinished(summary, evidence=[*under_way, *_copy_matrices(peers)], fix=_OUT_OF_TIME)
     elif untried:
         yield skip("Not examined: the processes did not start.")
     elif correct:

@@ -12,8 +12,8 @@ from envdoctor.probes.nccl_ranks import REPLACED
 
 Change = tuple[Switch, ...]
 
-#: Variables of images and build systems, which NCCL does not read.
-_NO_SETTING = re.compile(r"NCCL_(VERSION|HOME|ROOT(_DIR)?|(INCLUDE|LIB)_DIR|DEBUG_\w+)")
+#: Variables of images and builds, which NCCL does not read, and those that only lead to settings or shape its log.
+_NO_SETTING = re.compile(r"NCCL_(VERSION|HOME|ROOT(_DIR)?|(INCLUDE|LIB)_DIR|CONF_FILE|DEBUG_\w+)")
 
 
 def candidates(settings: NcclSettings, log: NcclLog, several_gpus: bool) -> list[Change]:

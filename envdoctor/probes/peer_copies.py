@@ -79,7 +79,7 @@ class _Attempt:
 
     def __init__(self, lab: Lab, gpus: Sequence[CudaDevice]) -> None:
         self._team = _start_team(lab, gpus)
-        self._copy_limit = min(max(lab.deadline.left / 6, COPY_LIMITS[0]), COPY_LIMITS[1])
+        self._deadline = lab.deadline
         self._results: dict[Copy, PeerCopy] = {}
 
     def run(self, pending: Sequence[Copy]) -> tuple[dict[Copy, PeerCopy], Trouble | None]:
@@ -118,8 +118,9 @@ class _Attempt:
             if refusal:
                 self._record(copy, Arrival.REFUSED, refusal)
         mapped = [copy for copy, refusal in refusals.items() if not refusal]
-        written = self._each("write", {copy: (copy.source, copy.target) for copy in mapped}, self._copy_limit)
-        faults = self._each("compare", {copy: (copy.target, copy.source) for copy in written}, 2 * self._copy_limit)
+        limit = min(max(self._deadline.left / 4, COPY_LIMITS[0]), COPY_LIMITS[1])
+        written = self._each("write", {copy: (copy.source, copy.target) for copy in mapped}, limit)
+        faults = self._each("compare", {copy: (copy.target, copy.source) for copy in written}, 2 * limit)
         for copy, fault in faults.items():
             self._record(copy, Arrival.CORRUPT if fault else Arrival.CORRECT, fault or "")
 
@@ -133,6 +134,8 @@ class _Attempt:
                 continue
             if lost[rank].ending is Ending.HUNG:
                 self._record(copy, Arrival.HUNG, f"no end to the step '{step}' after {limit:.0f} s")
-            elif lost[rank].ending is not Ending.CUT_SHORT:
+            elif lost[rank].ending is Ending.CUT_SHORT:
+                self._record(copy, Arrival.UNTRIED, f"{lost[rank].seconds:.1f} s into the step '{step}'")
+            else:
                 self._record(copy, Arrival.FAILED, lost[rank].error.removeprefix("CudaError: "))
         return {copy: answers[rank] for copy, (rank, _) in going.items() if rank in answers}

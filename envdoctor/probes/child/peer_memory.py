@@ -47,7 +47,9 @@ class _IpcHandle(ctypes.Structure):
 
 
 def _pattern(source: int, target: int, sharing: str) -> bytes:
-    return hashlib.shake_128(f"{source} {target} {sharing}".encode()).digest(SIZE)
+    """Its period is a prime, so that a page in the wrong place shows."""
+    period = hashlib.shake_128(f"{source} {target} {sharing}".encode()).digest(4099)
+    return (period * (SIZE // len(period) + 1))[:SIZE]
 
 
 class Peer:
@@ -71,6 +73,8 @@ class Peer:
         own = self._device = devices[self._rank]
         cuda.open_context(own)
         self._source = cuda.allocate(SIZE)
+        cuda.copy(self._source, cuda.allocate(SIZE), SIZE)  # what the driver sets up at a first copy is no hang
+        cuda.synchronize()
         return [other == own or bool(cuda.get(c_int, "cuDeviceCanAccessPeer", own, other).value) for other in devices]
 
     def lend(self, sharing: str) -> dict[str, Any] | None:

@@ -39,6 +39,12 @@ static void say(const char *level, const char *format, ...) {
     if (file != stdout) fflush(file);
 }
 
+__attribute__((constructor)) static void read_conf_file(void) {
+    char name[64], value[1024];
+    FILE *file = getenv("NCCL_CONF_FILE") ? fopen(getenv("NCCL_CONF_FILE"), "r") : NULL;
+    while (file && fscanf(file, " %63[^=]=%1023s", name, value) == 2) setenv(name, value, 0);
+}
+
 static int is_set(const char *name, const char *value) { return !strcmp(getenv(name) ? getenv(name) : "", value); }
 static int starts(const char *text, const char *word) { return text && !strncmp(text, word, strlen(word)); }
 
