@@ -17,8 +17,8 @@ VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 @dataclass(frozen=True)
 class Selection:
-    #: The entries that name a GPU, each once, wherever they stand.
-    valid: tuple[str, ...]
+    #: The entries for the GPUs that were likely meant, each once.
+    meant: tuple[str, ...]
     #: A clause on the first entry that is wrong, or on there being none.
     flaw: str | None
 
@@ -28,15 +28,27 @@ def selection(value: str, gpus: Sequence[Gpu]) -> Selection:
         return Selection((), "it is empty")
     chosen: dict[int | str, str] = {}
     flaws = []
-    for entry in map(str.strip, value.strip().rstrip(",").split(",")):
-        gpu = _named_by(entry, gpus)
-        if gpu is None:
-            flaws.append(_why_not(entry, gpus))
-        elif gpu in chosen:
-            flaws.append(f"it names GPU {entry} twice")
-        else:
-            chosen[gpu] = entry
+    # A last entry that is empty or -1 is a way to end the list.
+    for written in map(str.strip, re.sub(r",\s*(-1)?\s*$", "", value).split(",")):
+        entries = _spelt_out(written)
+        if entries != [written] and _index(written) is not None:
+            flaws.append("it takes single indices, with commas between")
+        elif _named_by(written, gpus) is None:
+            flaws.append(_why_not(written, gpus))
+        for entry in entries:
+            gpu = _named_by(entry, gpus)
+            if gpu in chosen:
+                flaws.append(f"it names GPU {entry} twice")
+            elif gpu is not None:
+                chosen[gpu] = entry
     return Selection(tuple(chosen.values()), next(iter(flaws), None))
+
+
+def _spelt_out(entry: str) -> list[str]:
+    """The indices in "0 1", "0;1", "0-3" or "[0", of which the driver reads the first at most."""
+    if span := re.fullmatch(r"([0-9]{1,2})-([0-9]{1,2})", entry):
+        return [str(index) for index in range(int(span[1]), int(span[2]) + 1)]
+    return re.findall(r"[0-9]+", entry) if re.fullmatch(r"""[0-9\s;"'\[\]]+""", entry) else [entry]
 
 
 def _index(entry: str) -> int | None:

@@ -42,9 +42,9 @@ def _setting(value: str) -> str:
 
 
 def _mended(value: str, nvml: Nvml | None) -> str:
-    valid = selection(value, nvml.gpus).valid if nvml else ()
-    if valid and ",".join(valid) != value:
-        return export(VARIABLE, ",".join(valid))
+    meant = selection(value, nvml.gpus).meant if nvml else ()
+    if meant and ",".join(meant) != value:
+        return export(VARIABLE, ",".join(meant))
     return commented(unset(VARIABLE), "a container or a Slurm job numbers the GPUs that it was given from 0")
 
 
@@ -75,17 +75,14 @@ def whole_selection(cuda: CudaDriver, environment: Environment, nvml: Nvml) -> I
     then starts ranks that die with "invalid device ordinal".
     """
     value = environment.get(VARIABLE) or ""
+    chosen = selection(value, nvml.gpus)
     if not cuda.devices or not nvml.gpus:
         yield skip("Not examined: no GPU is usable.")
-        return
-    # The driver also ignores the rest of "0 1" and "0-3", so every number counts as something asked for.
-    entries = value.removesuffix(",-1").replace(";", ",").replace(",", " ").split()
-    ranges = any(entry[:1].isdigit() and "-" in entry for entry in entries)
-    if (len(entries) > len(cuda.devices) or ranges) and "MIG-" not in value:
-        flaw = selection(value, nvml.gpus).flaw
-        summary = f"{_setting(value)} gives the job only {count(len(cuda.devices), 'GPU')}: "
-        summary += f"{shorten(flaw or 'it takes single indices with commas between', 160)}."
-        yield warn(summary, evidence=_present(nvml), fix=_mended(value if flaw else ",".join(entries) + ",", nvml))
+    elif value and chosen.flaw:
+        summary = (
+            f"{_setting(value)} gives the job only {count(len(cuda.devices), 'GPU')}: {shorten(chosen.flaw, 160)}."
+        )
+        yield warn(summary, evidence=_present(nvml), fix=_mended(value, nvml))
 
 
 @check("gpu.mig", Category.LAUNCH, after=["gpu.visible"])

@@ -88,7 +88,7 @@ def fabric(nvml: Nvml, cuda: CudaDriver | None) -> Iterator[Outcome]:
         state, status, health = gpu.fabric.state, gpu.fabric.status, gpu.fabric.health
         evidence = [f"fabric state {state} (3 is completed), status {status}, health mask {health:#x}"]
         if state != FABRIC_COMPLETED or status:
-            summary = f"Fabric Manager has not brought {name} into the NVSwitch fabric"
+            summary = f"Fabric Manager has not finished setting up the NVSwitch fabric for {name}"
             started = cuda is not None and cuda.start.passed and any(one.usable for one in cuda.devices)
             if started and len(nvml.gpus) == 1:
                 return info(f"{summary}, which a single GPU can do without.", evidence=evidence)

@@ -20,8 +20,9 @@ from envdoctor.api import (
     warn,
 )
 
-#: The static checks that can tell why a library will not do its work.
-_CUDNN_CAUSES = ["cudnn.mixed-copies", "library.pinned", "library.mixed-copies"]
+#: The static checks that can tell why cuDNN will not do its work.
+_CUDNN_CAUSES = ["cudnn.mixed-copies", "cudnn.torch"]
+_EXTENSION_CAUSES = ["library.extensions", "arch.extensions"]
 
 
 def _reinstall(what: str) -> str:
@@ -95,7 +96,15 @@ def loaded(run: TorchRun, libraries: Libraries | None) -> Iterator[Outcome]:
 @check(
     "torch.kernel",
     Category.LIBRARY,
-    after=["torch.import", "torch.build", "driver.init", "driver.cuda-version", "arch.torch"],
+    after=[
+        "torch.import",
+        "torch.build",
+        "driver.init",
+        "driver.cuda-version",
+        "arch.torch",
+        "arch.cuda",
+        "arch.driver",
+    ],
 )
 def kernel(run: TorchRun) -> Iterator[Outcome]:
     """torch runs a kernel of its own on the GPU.
@@ -112,7 +121,7 @@ def gemm(run: TorchRun) -> Iterator[Outcome]:
     yield from _job(run, "torch.gemm", "A matrix product through cuBLAS", _reinstall("cuBLAS"), "GEMM correct")
 
 
-@check("torch.nvrtc", Category.LIBRARY, after=["torch.kernel", "library.mixed-copies"])
+@check("torch.nvrtc", Category.LIBRARY, after=["torch.kernel", "arch.nvrtc"])
 def nvrtc(run: TorchRun) -> Iterator[Outcome]:
     """NVRTC compiles a kernel that runs correctly.
 
@@ -187,7 +196,7 @@ def triton(run: TorchRun) -> Iterator[Outcome]:
 @check(
     "transformer-engine.fp8",
     Category.LIBRARY,
-    after=["torch.gemm", "transformer-engine.packages", "library.extensions", *_CUDNN_CAUSES],
+    after=["torch.gemm", "transformer-engine.*", *_EXTENSION_CAUSES, *_CUDNN_CAUSES],
 )
 def transformer_engine(run: TorchRun) -> Iterator[Outcome]:
     """Transformer Engine imports, and its Linear is correct in FP8, forward and backward.
@@ -198,13 +207,13 @@ def transformer_engine(run: TorchRun) -> Iterator[Outcome]:
     yield from _job(run, "transformer-engine.fp8", what, fix, "FP8 Linear correct")
 
 
-@check("nvfuser.fusion", Category.LIBRARY, after=["torch.nvrtc", "nvfuser.torch", "library.extensions"])
+@check("nvfuser.fusion", Category.LIBRARY, after=["torch.nvrtc", "nvfuser.torch", *_EXTENSION_CAUSES])
 def nvfuser(run: TorchRun) -> Iterator[Outcome]:
     """nvFuser imports, and fuses a product and a sum correctly."""
     yield from _job(run, "nvfuser.fusion", "An nvFuser fusion", _rebuild("nvFuser"), "fusion correct")
 
 
-@check("flash-attn.attention", Category.LIBRARY, after=["torch.kernel", "library.extensions"])
+@check("flash-attn.attention", Category.LIBRARY, after=["torch.kernel", *_EXTENSION_CAUSES])
 def flash_attn(run: TorchRun) -> Iterator[Outcome]:
     """flash-attn imports, and its attention is correct, forward and backward."""
     yield from _job(run, "flash-attn.attention", "flash-attn's attention", _rebuild("flash-attn"), "attention correct")

@@ -1,0 +1,205 @@
+"""The probes and the checks on hardware, on a stand-in node with eight GPUs."""
+
+from dataclasses import replace
+
+import pytest
+
+from envdoctor.api import Action, Ending, GpuSlot, GpuSlots, KernelLog, Policy, Status, Xid
+from envdoctor.model.codec import snapshot_from_json, snapshot_to_json
+from envdoctor.model.policy import Expected
+from envdoctor.probes import cuda_driver, nvml
+from tests.support.standins import DRIVER, pci, uuid
+
+GIB = 1 << 30
+ON_THE_BUS = GpuSlots(tuple(GpuSlot(pci(gpu), "0x2330", "nvidia") for gpu in range(8)))
+
+
+def expecting(**hardware):
+    return [Policy(expect=Expected(**hardware))]
+
+
+@pytest.fixture(scope="module")
+def healthy(node):
+    return node()
+
+
+@pytest.fixture(scope="module")
+def seven(node):
+    return node("missing@5=1")
+
+
+def test_a_healthy_node_passes_every_check(healthy):
+    findings = healthy.findings(ON_THE_BUS, KernelLog(), given=expecting(gpus=8, nvlinks=18, gpu_name="h100"))
+
+    assert {finding.status for finding in findings} == {Status.PASS}
+    assert [(gpu.pci, gpu.uuid) for gpu in healthy.nvml.gpus] == [(pci(gpu), uuid(gpu)) for gpu in range(8)]
+    assert [(gpu.pci, gpu.uuid) for gpu in healthy.cuda.devices] == [(pci(gpu), uuid(gpu)) for gpu in range(8)]
+    assert all(device.usable for device in healthy.cuda.devices)
+    assert healthy.snapshot.components().version("driver") == DRIVER
+
+
+def test_the_facts_survive_being_stored(healthy):
+    assert snapshot_from_json(snapshot_to_json(healthy.snapshot), "test").facts == healthy.snapshot.facts
+
+
+@pytest.mark.parametrize(
+    ("faults", "id", "status", "words"),
+    [
+        ("links_down@3=0x4", "gpu.nvlink", "warn", "17 of 18 links"),
+        ("links_down@3=0x3ffff field147@3=0", "gpu.nvlink", "warn", "0 of 18 links"),
+        ("ecc@3=2 remap_pending@3=1 cuMemAlloc_v2@3=214", "gpu.memory-errors", "fail", "2 uncorrected ECC errors"),
+        ("remap_failed@3=1", "gpu.memory-errors", "fail", "Row remapping has failed"),
+        ("remap_pending@3=1", "gpu.memory-errors", "warn", "waiting for a reset"),
+        ("nvmlDeviceGetRemappedRows=3 retire_pending@3=1", "gpu.memory-errors", "warn", "waiting for a reset"),
+        ("field230@3=2", "gpu.recovery", "fail", "a reboot of the node"),
+        ("reasons@3=0x48", "gpu.slowdown", "warn", "overheating"),
+        ("reasons@3=0x88", "gpu.slowdown", "warn", "the power brake"),
+        ("width@3=8", "gpu.pcie", "warn", "x8 of x16"),
+        ("fabric_health@3=0xa9", "gpu.fabric", "warn", "degraded bandwidth"),
+        ("fabric_status@3=999 cuInit=802", "gpu.fabric", "fail", "Fabric Manager"),
+        ("lost@3=1 cuInit=999", "gpu.lost", "fail", "fallen off the bus"),
+        ("nvmlDeviceGetMigMode@3=16", "gpu.lost", "fail", "needs a reset"),
+        ("nvmlDeviceGetMigMode@3=crash", "gpu.lost", "fail", "SIGSEGV"),
+        ("corrupt@3=1", "gpu.context", "fail", "1 of 1048576 bytes"),
+        ("mode@3=2", "gpu.context", "fail", "Prohibited"),
+        ("cuMemcpyDtoD_v2@3=214", "gpu.context", "fail", "error 214"),
+    ],
+)
+def test_a_fault_of_one_gpu_is_one_finding_that_names_it(node, faults, id, status, words):
+    [finding] = node(faults).alarms(ON_THE_BUS)
+
+    assert (finding.id, finding.status, finding.subject, finding.action) == (id, status, pci(3), Action.DRAIN_NODE)
+    assert words in finding.summary and pci(3) in finding.summary
+
+
+@pytest.mark.parametrize(
+    ("faults", "gpus"),
+    [
+        pytest.param("reasons=0x5 width=8", 8, id="power cap, and half the lanes for every card"),
+        pytest.param("width@1=2 pstate@1=8", 2, id="a narrow link while saving power"),
+        pytest.param("width=1 field170=10", 1, id="Grace, where PCIe carries no data"),
+        pytest.param("links_down=0x3ffff fabric_state=2", 1, id="one GPU of a switched board in a virtual machine"),
+        pytest.param("name=NVIDIA_A100_PCIe links=12 field147=0 links_down@2=0xfff", 3, id="a card with no bridge"),
+        pytest.param("name=NVIDIA_H800 links=8", 8, id="a model with fewer links"),
+        pytest.param("name=RTX_4090 links=0 fabric_state=0 nvmlDeviceGetTotalEccErrors=3", 2, id="a desktop"),
+        pytest.param("nvmlDeviceGetGpuFabricInfoV=13 nvmlDeviceGetFieldValues=4", 2, id="an old driver"),
+    ],
+)
+def test_what_only_looks_unhealthy_raises_no_alarm(node, faults, gpus):
+    assert node(faults, gpus=gpus).alarms() == []
+
+
+def test_a_reading_that_nvml_refuses_is_skipped_not_passed(node):
+    faults = "nvmlDeviceGetTotalEccErrors=4 nvmlDeviceGetRemappedRows=4 nvmlDeviceGetRetiredPagesPendingStatus=4"
+
+    assert [one.status for one in node(faults).findings() if one.id == "gpu.memory-errors"] == [Status.SKIP]
+
+
+def test_a_fault_that_all_gpus_share_is_one_finding(node):
+    [finding] = node("fabric_state=2 links_down=0x3ffff cuInit=802").alarms()
+
+    assert finding.summary == "Fabric Manager has not finished setting up the NVSwitch fabric for each of the 8 GPUs."
+
+
+def test_links_that_all_gpus_lost_are_missed(node):
+    [finding] = node("links_down=0xf").alarms()
+
+    assert finding.summary == "NVLink is degraded on each of the 8 GPUs: 14 of 18 links are active."
+
+
+def test_a_fault_of_a_gpu_that_the_job_leaves_out_is_no_alarm(node):
+    examined = node("ecc@3=1", CUDA_VISIBLE_DEVICES="0,1")
+
+    assert examined.alarms() == []
+    assert [one.subject for one in examined.findings() if one.status is Status.INFO] == [pci(3)]
+
+
+def test_the_site_makes_a_lost_link_a_failure(node):
+    [finding] = node("links_down@6=0x4").alarms(given=expecting(nvlinks=18))
+
+    assert (finding.status, finding.subject, finding.evidence) == (Status.FAIL, pci(6), ("inactive: link 2",))
+
+
+def test_another_model_than_the_site_expects_fails(healthy):
+    [finding] = healthy.alarms(given=expecting(gpu_name="B200"))
+
+    assert finding.summary == "The site expects B200, and this node has NVIDIA H100 80GB HBM3."
+
+
+def with_slot_5(**changes):
+    return GpuSlots(tuple(replace(slot, **changes) if slot.pci == pci(5) else slot for slot in ON_THE_BUS.slots))
+
+
+@pytest.mark.parametrize(
+    ("granted", "slots", "expected"),
+    [(8, ON_THE_BUS, None), (7, with_slot_5(driver=None), None), (8, ON_THE_BUS, 8), (7, ON_THE_BUS, 8)],
+)
+def test_seven_gpus_of_eight_name_the_missing_one(seven, granted, slots, expected):
+    [finding] = seven.alarms(replace(seven.nvml, granted=granted), slots, given=expecting(gpus=expected))
+
+    assert (finding.id, finding.status, finding.subject) == ("gpu.count", Status.FAIL, pci(5))
+    assert pci(5) in finding.summary
+
+
+def test_a_gpu_that_left_the_bus_too_is_missed_by_the_site(seven):
+    [finding] = seven.alarms(given=expecting(gpus=8))
+
+    assert (finding.summary, finding.action) == ("NVML lists 7 GPUs, and the site expects 8.", Action.DRAIN_NODE)
+
+
+@pytest.mark.parametrize(
+    ("granted", "slots"),
+    [
+        pytest.param(7, ON_THE_BUS, id="a container's or a job's share"),
+        pytest.param(8, with_slot_5(driver="vfio-pci"), id="passed to a virtual machine"),
+        pytest.param(8, with_slot_5(model="0x128b", driver=None), id="an old display card"),
+    ],
+)
+def test_fewer_gpus_than_the_bus_has_can_be_normal(seven, granted, slots):
+    assert seven.alarms(replace(seven.nvml, granted=granted), slots) == []
+
+
+@pytest.mark.parametrize(("fault", "ending"), [("crash", Ending.CRASHED), ("hang", Ending.HUNG)])
+def test_one_gpu_that_ends_the_probes_does_not_hide_the_others(node, monkeypatch, fault, ending):
+    monkeypatch.setattr(cuda_driver, "GPU_LIMIT", 2)
+    monkeypatch.setattr(nvml, "GPU_LIMIT", 2)
+
+    examined = node(f"cuDevicePrimaryCtxRetain@1={fault} nvmlDeviceGetMigMode@0={fault}", gpus=3)
+
+    assert [device.copy.ending for device in examined.cuda.devices] == [Ending.PASSED, ending, Ending.PASSED]
+    assert [gpu.reading.ending for gpu in examined.nvml.gpus] == [ending, Ending.PASSED, Ending.PASSED]
+
+
+def test_a_gpu_that_is_nearly_full_gets_no_context(node):
+    examined = node(f"used@1={79 * GIB} processes@1=2 cuDevicePrimaryCtxRetain@1=crash", gpus=2)
+
+    [finding] = examined.alarms()
+    assert finding.summary == f"Other processes hold 79 GiB of the 80 GiB on GPU 1 ({pci(1)})."
+    assert finding.evidence == ("process ids: 4100 and 4101",)
+    assert [device.usable for device in examined.cuda.devices] == [True, False]
+
+
+def test_a_node_whose_gpus_are_all_full_is_not_called_ready(node):
+    assert [one.id for one in node(f"used={79 * GIB}").findings() if one.unfinished] == ["gpu.context"]
+
+
+@pytest.mark.parametrize(("faults", "status"), [("mig@2=1", Status.WARN), ("mig=1 cuInit=100", Status.FAIL)])
+def test_mig_in_the_way_is_named(node, faults, status):
+    [finding] = node(faults, gpus=4).alarms()
+
+    assert (finding.id, finding.status) == ("gpu.mig", status)
+    assert pci(2) in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("xid", "statuses"),
+    [
+        (Xid(119, pci(2), 600), [Status.WARN]),
+        (Xid(119, pci(2), 3 * 86400), [Status.INFO]),
+        (Xid(31, pci(2), 600), [Status.INFO]),
+        (Xid(145, pci(2), 600, nonfatal=True), [Status.INFO]),
+        (Xid(79, "0000:ff:00.0", 600), [Status.PASS]),
+    ],
+)
+def test_only_a_recent_grave_xid_of_these_gpus_warns(healthy, xid, statuses):
+    assert [one.status for one in healthy.findings(KernelLog((xid,))) if one.id == "gpu.xid"] == statuses
