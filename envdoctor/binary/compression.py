@@ -102,11 +102,11 @@ def decompress_block(method: str, data: bytes, most: int) -> bytes:
     """One whole block, of at most `most` bytes."""
     try:
         block = _BLOCKS[method](data, most)
-    except BadImage:
+    except (BadImage, KeyboardInterrupt, SystemExit):
         raise
     except ImportError as error:
         raise BadImage(f"is compressed with {method}, which this Python cannot read ({error})") from error
-    except Exception as error:  # each library has errors of its own
+    except BaseException as error:  # each library has its own errors, and a panic in dissect's Rust is no Exception
         raise BadImage(f"holds damaged {method} data") from error
     if len(block) > most:
         raise BadImage(f"holds an oversized block of {method} data")

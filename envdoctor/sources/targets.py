@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 TEXT_LIMIT = 16 << 20
 
 _SUFFIXES = "sqsh|sqfs|squashfs|sif|simg|img|oci|tar|tgz|gz|zst|xz|json|txt|log|out|md|toml|ya?ml|lock|csv|list|snap"
-_LIKE_A_PATH = re.compile(rf"^[/.~]|/$|:[/.~](?!/)|\.({_SUFFIXES})(:[^/]*)?$|\.(tar|tgz|gz|zst):", re.IGNORECASE)
+_LIKE_A_PATH = re.compile(rf"^[/.~]|/$|:(/(?!/)|[.~])|\.({_SUFFIXES})(:[^/]*)?$|\.(tar|tgz|gz|zst):", re.IGNORECASE)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Makes images: root folders, layers, OCI folders and squashfs files."""
+"""Makes images (root folders, layers, OCI folders, archives, squashfs files), and reads them back."""
 
 import gzip
 import hashlib
@@ -9,8 +9,16 @@ import platform
 import shutil
 import subprocess
 import tarfile
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+import pytest
+
+from envdoctor.model.request import Request
+from envdoctor.sources.targets import open_target
+from envdoctor.util.errors import InputError
+from envdoctor.util.progress import Progress
 
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
 MANIFEST, INDEX = "application/vnd.oci.image.manifest.v1+json", "application/vnd.oci.image.index.v1+json"
@@ -33,6 +41,12 @@ def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert done.returncode == 0, f"{command}: {done.stderr}"
     return done.stdout
+
+
+def needs(*programs):
+    """Marks for tests that compare with, or start, real programs."""
+    missing = [program for program in programs if not shutil.which(program)]
+    return [pytest.mark.rig, pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")]
 
 
 def sha256(data):
@@ -92,6 +106,15 @@ def squash(root, path, *options):
     return path
 
 
+def _config(diff_ids, env, **fields):
+    return {
+        "architecture": ARCHITECTURE,
+        "os": "linux",
+        "config": {"Env": [f"{name}={value}" for name, value in (env or {}).items()]},
+        "rootfs": {"type": "layers", "diff_ids": diff_ids},
+    } | fields
+
+
 class Layout:
     """An OCI folder."""
 
@@ -112,22 +135,17 @@ class Layout:
         """The descriptor of a layer, and its diff ID."""
         return self.blob(compress(plain), "application/vnd.oci.image.layer.v1.tar+gzip"), sha256(plain)
 
-    def manifest(self, layers, env=None, architecture=ARCHITECTURE, **config):
+    def manifest(self, layers, env=None, **config):
         """`layers` are entries, or what `layer` gave."""
         layers = [self.layer(tar(layer)) if isinstance(layer, dict) else layer for layer in layers]
-        config = {
-            "architecture": architecture,
-            "os": "linux",
-            "config": {"Env": [f"{name}={value}" for name, value in (env or {}).items()]},
-            "rootfs": {"type": "layers", "diff_ids": [diff_id for _, diff_id in layers]},
-        } | config
+        config = _config([diff_id for _, diff_id in layers], env, **config)
         manifest = {
             "schemaVersion": 2,
             "mediaType": MANIFEST,
             "config": self.blob(config, "application/vnd.oci.image.config.v1+json"),
             "layers": [descriptor for descriptor, _ in layers],
         }
-        return self.blob(manifest, MANIFEST) | {"platform": {"os": config["os"], "architecture": architecture}}
+        return self.blob(manifest, MANIFEST) | {"platform": {key: config[key] for key in ("os", "architecture")}}
 
     def index(self, manifests):
         return self.blob({"schemaVersion": 2, "mediaType": INDEX, "manifests": manifests}, INDEX)
@@ -141,3 +159,49 @@ class Layout:
 def oci_folder(folder, *layers, **options):
     layout = Layout(folder)
     return layout.tag(layout.manifest(layers, **options))
+
+
+def docker_save(*layers, env=None, tags=("example.test/toy:v1",), **config):
+    """The configuration, and the entries of the archive as Podman writes it: the manifest last, layers by links."""
+    plain = [tar(layer) if isinstance(layer, dict) else layer for layer in layers]
+    config = _config([sha256(layer) for layer in plain], env, **config)
+    entries = {}
+    for number, layer in enumerate(plain):
+        entries |= {f"{sha256(layer)[7:]}.tar": layer, f"{number}/layer.tar": Link(f"../{sha256(layer)[7:]}.tar")}
+    name = f"{sha256(json.dumps(config).encode())[7:]}.json"
+    manifest = {"Config": name, "RepoTags": tags, "Layers": [f"{number}/layer.tar" for number in range(len(plain))]}
+    return config, entries | {name: json.dumps(config), "manifest.json": json.dumps([manifest])}
+
+
+@contextmanager
+def opened(spec, **request):
+    with open_target(str(spec), Request(**request), Progress()) as target:
+        yield target
+
+
+def contents(fs, folder="/"):
+    """All that a `FileSystem` holds, in the form of `tar`'s entries."""
+    found = {}
+    for name in fs.names(folder):
+        path = f"{folder}{name}"
+        entry = fs._entry(path)
+        if entry.kind == "folder":
+            found |= {path[1:]: FOLDER, **contents(fs, f"{path}/")}
+        else:
+            found[path[1:]] = Link(entry.target) if entry.kind == "link" else fs.read(path)
+    return found
+
+
+def files(spec, **request):
+    """The contents of a target, but for its folders."""
+    with opened(spec, **request) as target:
+        return {path: value for path, value in contents(target.fs).items() if value is not FOLDER}
+
+
+def refusal(spec, **request):
+    """The message with which a target is refused."""
+    try:
+        found = files(spec, **request)
+    except InputError as error:
+        return str(error)
+    raise AssertionError(f"{spec} was read: {found}")

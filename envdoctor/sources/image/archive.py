@@ -30,11 +30,12 @@ def saved_image(store: Store, name: str | None, platform: str | None) -> Image:
 
 
 def _named(images: Sequence[tuple[list[str], Document]], name: str | None) -> list[Document]:
-    """The entries that are one image: all that have the name, or all, if no two are named differently."""
+    """The entries that are one image: all that have the name, or all, if they do not differ in both name and digest."""
     if not images:
         raise BadImage("holds no image")
     names = list(dict.fromkeys(known[0] for known, _ in images if known))
-    if name is None and len(names) > 1:
+    distinct = {field(entry, "digest", str) or field(entry, "Config", str) for _, entry in images}
+    if name is None and len(names) > 1 and len(distinct) > 1:
         raise BadImage(f"holds {len(names)} images; choose one by adding :NAME, among {listed(names, 8)}")
     endings = (f"/{name}", f":{name}", f"/{name}:latest")
     exact = [entry for known, entry in images if name is None or name in known]

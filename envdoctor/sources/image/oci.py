@@ -104,7 +104,7 @@ def _choose(manifests: list[Document], wanted: str | None) -> Document:
     """One platform's entry in an index. Build attestations pose as the platform unknown/unknown."""
     images = [(platform_of(field(entry, "platform", dict)), entry) for entry in manifests]
     images = [(platform, entry) for platform, entry in images if not platform.startswith("unknown")]
-    if len(images) == 1:
+    if len({field(entry, "digest", str) for _, entry in images}) == 1:
         return images[0][1]
     wanted = wanted or f"linux/{os.uname().machine}"
     for platform, entry in images:

@@ -63,14 +63,13 @@ class Opener:
         from envdoctor.sources.image.daemon import NotInDaemon
 
         try:
-            image = self._in_daemon(self._spec)
-        except NotInDaemon as absence:
-            try:
-                image = self._in_registry(reference)
-            except InputError as error:
-                raise InputError(
-                    f"{self._spec} is no file, so it was taken for an image.\n{absence}\n{error}"
-                ) from error
+            return self._target(self._in_daemon(self._spec))
+        except NotInDaemon as error:
+            tried = f"{self._spec} is no file, so it was taken for an image.\n{error}"
+        try:
+            image = self._in_registry(reference)
+        except InputError as error:
+            raise InputError(f"{tried}\n{error}") from error
         return self._target(image)
 
     def _reference(self, text: str) -> Reference:

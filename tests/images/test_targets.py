@@ -1,0 +1,81 @@
+"""Telling what a TARGET is."""
+
+import gzip
+import os
+import subprocess
+
+import pytest
+
+from tests.support.cli import ENVDOCTOR, clean_env, envdoctor
+from tests.support.images import docker_save, files, opened, refusal, tar, write_tree
+
+LISTING = "Package Version\n------- -------\ntorch   2.5.0\n"
+
+
+@pytest.mark.parametrize(
+    "spec",
+    ["./x", "../x", "/x/y", "~/x", "x/", "x.sqsh", "a/b.SIF", "x.tar.gz", "x.tar:v1", "x.bak", "runs/old", "oci:./x"],
+)
+def test_what_looks_like_a_path_goes_to_no_registry(tmp_path, monkeypatch, spec):
+    monkeypatch.chdir(write_tree(tmp_path / "cwd", {"runs/a": ""}))
+    assert refusal(spec).startswith(f"Cannot read {spec}: No such file or directory.")
+
+
+def test_a_near_name_is_suggested(tmp_path):
+    assert refusal(write_tree(tmp_path, {"train.sqsh": ""}) / "trian.sqsh").endswith("Did you mean train.sqsh?")
+
+
+def test_a_folder_does_not_capture_a_reference(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_tree(tmp_path / "cwd", {"127.0.0.1/a": ""}))
+    assert "was taken for an image" in refusal("127.0.0.1:1/toy:v1")
+
+
+@pytest.mark.parametrize("spec", ["", "docker://", "docker-daemon:", "docker://A B", "shub://a/b"])
+def test_what_is_no_reference(spec):
+    assert "is neither a file nor a reference" in refusal(spec)
+
+
+def test_a_password_in_a_reference_is_not_repeated():
+    assert refusal("me:hunter2@127.0.0.1:1/toy").startswith("A password has no place")
+
+
+def test_contents_tell_the_kind_and_not_the_name(tmp_path):
+    write_tree(tmp_path, {"image.txt": tar(docker_save({"a": "1"})[1]), "listing.tar": LISTING})
+    assert files(tmp_path / "image.txt") == {"a": b"1"}
+    with opened(tmp_path / "listing.tar") as snapshot:
+        assert snapshot.components().version("torch") == "2.5.0"
+
+
+def test_a_root_folder_with_a_manifest_of_its_own_is_a_root_folder(tmp_path):
+    entries = {"manifest.json": b"{}", "etc/a": b"1"}
+    assert files(write_tree(tmp_path / "root", entries)) == entries
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "is empty"),
+        (bytes(4096), "neither UTF-8 text nor an image"),
+        (LISTING.encode("utf-16"), "If it is UTF-16"),
+        (b"x" * (17 << 20), "over the limit of 16 MiB"),
+        (b'{"schema": 1, "fac', "is not valid JSON"),
+        (b"hsqs", "is cut short"),
+    ],
+    ids=["empty", "zeros", "utf-16", "large", "cut snapshot", "cut squashfs"],
+)
+def test_files_that_are_nothing(tmp_path, data, cause):
+    assert cause in refusal(write_tree(tmp_path, {"file": data}) / "file")
+
+
+def test_a_listing_from_standard_input_and_from_a_pipe(isolated):
+    assert envdoctor("snapshot", "-", stdin=LISTING, env=isolated).json["components"]["torch"]["version"] == "2.5.0"
+    reader, writer = os.pipe()
+    os.write(writer, LISTING.encode())
+    os.close(writer)
+    with open(reader), opened(f"/dev/fd/{reader}") as snapshot:
+        assert snapshot.kind == "listing"
+
+
+def test_an_image_from_standard_input(isolated):
+    archive = gzip.compress(tar(docker_save({"a": "1"}, env={"NCCL_ALGO": "Ring"})[1]))
+    assert b"Ring" in subprocess.check_output([*ENVDOCTOR, "snapshot", "-"], input=archive, env=clean_env(**isolated))
