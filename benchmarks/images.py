@@ -27,9 +27,8 @@ def swap_comes_first(old: str, new: str, env: dict[str, str]) -> bool:
     first = changes[0]
     met = first["risk"] == "high" and "nccl" in first["name"] and image_inputs.OTHER_NCCL in first["after"]
     met = met and not any(change["kind"] == "package" for change in changes)
-    print(
-        f"{'met   ' if met else 'MISSED'}  first change: {first['name']}, {first['before']} to {first['after']}, {first['risk']} risk"
-    )
+    told = f"{first['name']}, {first['before']} to {first['after']}, {first['risk']} risk"
+    print(f"{'met   ' if met else 'MISSED'}  first change: {told}")
     return met
 
 

@@ -96,7 +96,7 @@ def same(made, isolated):
     def snapshot(target, **env):
         result = envdoctor("snapshot", target, env=isolated | env)
         assert result.code == 0, result.err
-        assert "reading /" not in result.err  # the inventory asked for nothing that needs a second pass
+        assert "again, for" not in result.err  # the inventory asked for nothing that needs a second pass
         return {key: result.json[key] for key in ("kind", "components", "facts", "absent")}
 
     def check(target, **env):

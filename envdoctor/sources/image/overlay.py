@@ -99,7 +99,9 @@ class Overlay(FileSystem):
         if node.size > LIBRARY_LIMIT:
             raise BadImage(f"has a file over the limit of {LIBRARY_LIMIT >> 30} GiB: {path}")
         if node.size:
-            with unpacked(self._layers[node.layer], f"reading {path} from {self._name}", self._progress) as stream:
+            with unpacked(
+                self._layers[node.layer], f"reading a layer of {self._name} again, for {path}", self._progress
+            ) as stream:
                 for member in itertools.islice(tar.members(stream), node.member, node.member + 1):
                     if member.kind == "sparse":
                         raise BadImage(f"stores {path} as a sparse file, which is not read")
