@@ -70,3 +70,15 @@ def imex_channel(folder: str) -> Remedy:
             "apptainer": f"Add --bind {folder} to apptainer, or drop --contain.",
         },
     )
+
+
+def rdma_devices() -> Remedy:
+    return Remedy(
+        "udevadm trigger --subsystem-match=infiniband_verbs",
+        "--device=/dev/infiniband",
+        {
+            "kubernetes": "Request an RDMA resource (rdma/..., or vpc.amazonaws.com/efa) in the pod's limits.",
+            "enroot": "Export MELLANOX_VISIBLE_DEVICES=all, or give srun --container-mounts=/dev/infiniband.",
+            "apptainer": "Add --bind /dev/infiniband to apptainer, or drop --contain.",
+        },
+    )

@@ -29,6 +29,7 @@ from envdoctor.api import (
 )
 
 from . import _launchers as launchers
+from ._rdma import wanted_devices
 from ._settings import at_run_time
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -79,7 +80,9 @@ def shm(
 
 
 @check("container.memlock", Category.CONTAINER)
-def memlock(container: Container, rdma: Rdma, level: Level, host: Host | None) -> Iterator[Outcome]:
+def memlock(
+    container: Container, rdma: Rdma, settings: NcclSettings, level: Level, host: Host | None
+) -> Iterator[Outcome]:
     """RDMA may lock as much memory as it needs.
 
     Queues and buffers that an RDMA card uses count against `ulimit -l`. Past it, ibv_reg_mr or ibv_create_qp fails with
@@ -90,7 +93,7 @@ def memlock(container: Container, rdma: Rdma, level: Level, host: Host | None) -
         return
     fix = launchers.limit("memlock", "-l", None).fix(host)
     said = f"Locked memory (memlock) is limited to {size(limit)}"
-    active = [port.name for port in rdma.ports if port.active]
+    active = [device.name for device in wanted_devices(rdma, settings)]
     if active:
         summary = f"{said}, too little for NCCL to register its buffers with {listed(active, 2)}."
         if limit <= 64 * MIB and (container.nodes or 1) > 1:
@@ -99,7 +102,7 @@ def memlock(container: Container, rdma: Rdma, level: Level, host: Host | None) -
             yield warn(summary, evidence=["a job on one node is not affected"], fix=fix, subject="memlock")
     elif limit < MIB:
         yield info(
-            f"{said}, which matters only with an RDMA card, and none is active here.", fix=fix, subject="memlock"
+            f"{said}, which matters only with an RDMA card, and none is in use here.", fix=fix, subject="memlock"
         )
 
 

@@ -203,8 +203,8 @@ def files(settings: NcclSettings) -> Iterator[Outcome]:
     """NCCL's conf files say what they seem to say.
 
     /etc/nccl.conf and ~/.nccl.conf (or NCCL_CONF_FILE) are not shell scripts. NCCL splits each line at its first `=`
-    and keeps `export`, blanks, quotes, comments and carriage returns. The first setting of a name wins: the
-    environment's, then the user's file's, then that of /etc/nccl.conf.
+    and keeps `export`, blanks, quotes, comments and, before 2.30, carriage returns. The first setting of a name wins:
+    the environment's, then the user's file's, then that of /etc/nccl.conf.
     """
     for setting in settings.malformed:
         if settings.get(setting.name) != _clean(setting.value):

@@ -137,12 +137,15 @@ def network(
             return
         if rdma and not any(port.active and port.link_layer in ("InfiniBand", "Ethernet") for port in rdma.ports):
             reason = "no InfiniBand or RoCE port is active" if rdma.devices else "this machine has no RDMA device"
-        elif library and not library.path:
+        elif library and not library.path and not rdma:  # with a card, rdma.library says so
             reason = "libibverbs is not installed"
         else:
             return
     elif plugins is None:
         yield skip(f"Not examined: it is not known which plugin could serve {shown(asked)}.")
+        return
+    elif asked.value and not plugin and any(one.path or one.asked_by for one in plugins.of("net")):
+        yield skip("Not examined: the net plugin does not load.")
         return
     elif not plugin or not asked.value:
         reason = "NCCL's own networks are IB and Socket, and no plugin offers that one"

@@ -26,7 +26,8 @@ def nccl_settings(target: Target, environment: Environment, libraries: Libraries
     files = [path for path in dict.fromkeys([_user_file(target, version), "/etc/nccl.conf"]) if target.fs.is_file(path)]
     overridden, malformed = [], []
     for path in files:
-        for setting in read_conf((target.fs.read(path, CONF_LIMIT) or b"").decode(errors="replace"), path):
+        text = (target.fs.read(path, CONF_LIMIT) or b"").decode(errors="replace")
+        for setting in _read_conf(text.replace("\r\n", "\n") if nccl_since(version, "2.30") else text, path):
             meant = _MEANT.fullmatch(setting.name.removeprefix("\ufeff"))
             if not meant or not LISTED.fullmatch(meant[1]) or is_secret_name(meant[1]):
                 continue
@@ -42,8 +43,8 @@ def nccl_settings(target: Target, environment: Environment, libraries: Libraries
     )
 
 
-def read_conf(text: str, path: str) -> Iterator[Setting]:
-    """NCCL splits a line at its first `=`. It trims nothing, not even a carriage return, and removes no quotes."""
+def _read_conf(text: str, path: str) -> Iterator[Setting]:
+    """NCCL splits a line at its first `=`. It removes no blanks or quotes, and before 2.30 no carriage return."""
     for number, line in enumerate(text.split("\n"), 1):
         name, equals, value = line.partition("=")
         if equals and not name.startswith("#"):

@@ -104,15 +104,22 @@ def test_a_mended_value_is_always_taken(conf):
     assert first_mistake(mended(conf, "2.14.1"), "2.14.1") is None
 
 
+# Parses the options of every accelerator, and then CUDA's own, which torch leaves until a GPU is used.
+PARSE = """
+from ctypes import *
+cuda = CDLL(folder + "/libc10_cuda.so")
+cuda._ZN3c1016CachingAllocator26AcceleratorAllocatorConfig8instanceEv()
+parse = "_ZN3c104cuda20CUDACachingAllocator19CUDAAllocatorConfig9parseArgsE"
+string = (c_size_t * 4)(cast(conf, c_void_p).value, len(conf), len(conf))
+cuda[parse + "RKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"](create_string_buffer(4096), string)
+"""
+
+
 @pytest.mark.wheels
 @pytest.mark.parametrize("conf", [*GOOD, *BAD])
 def test_the_real_torch_agrees(conf):
     [folder] = Path(os.environ.get("ENVDOCTOR_RIG", ".rig")).resolve().glob("cuda/lib/*/site-packages/torch/lib")
-    code = (  # the first call parses the options of every accelerator, and the second those of CUDA
-        f"import ctypes; cuda = ctypes.CDLL('{folder}/libc10_cuda.so');"
-        "cuda._ZN3c1016CachingAllocator26AcceleratorAllocatorConfig8instanceEv();"
-        "cuda._ZN3c104cuda20CUDACachingAllocator19CUDAAllocatorConfig8instanceEv()"
-    )
+    code = f"folder, conf = {str(folder)!r}, {conf.encode()!r}\n{PARSE}"
     done = subprocess.run(
         ["prlimit", "--core=0", sys.executable, "-S", "-c", code], env={NAME: conf}, capture_output=True
     )

@@ -29,7 +29,7 @@ from tests.support.settings import alarms, nccl
 
 MIB, GIB = 1 << 20, 1 << 30
 PASSED, FAILED = Step("start", Ending.PASSED), Step("start", Ending.FAILED)
-CARD = Rdma((RdmaDevice("mlx5_0", ports=(RdmaPort("mlx5_0", 1, "ACTIVE"),)),))
+CARD = Rdma((RdmaDevice("mlx5_0", ports=(RdmaPort("mlx5_0", 1, "ACTIVE", link_layer="InfiniBand"),)),))
 
 
 def gpus(number):
@@ -94,7 +94,7 @@ def test_shm_is_judged_against_the_ranks(things, status):
     ],
 )
 def test_memlock_matters_with_rdma_alone(container, rdma, status):
-    assert statuses(memlock, container, rdma) == [status]
+    assert statuses(memlock, container, rdma, nccl()) == [status]
 
 
 @pytest.mark.parametrize(

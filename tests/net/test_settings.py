@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given as for_any
 from hypothesis import strategies as st
 
-from envdoctor.api import Status, Torch, nccl_integer
+from envdoctor.api import FoundBy, Libraries, Library, Status, Torch, nccl_integer
 from envdoctor.checks.settings_debugging import debugging
 from envdoctor.checks.settings_nccl import files, names, values
 from envdoctor.checks.settings_torch import allocator, conflicts, deprecated, torch_values
@@ -22,14 +22,15 @@ def findings(*facts):
     return [finding for check in CHECKS for finding in judge(check, *facts)]
 
 
-def read(root, env, **confs):
+def read(root, env, version="2.28.9", **confs):
     for name, text in confs.items():
         path = root / {"system": "etc/nccl.conf", "user": "root/.nccl.conf", "named": "job.conf"}[name]
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(text.encode())
     target = Target("image", Folder(str(root)), env)
     variables = environment.function(target)
-    return nccl_settings.function(target, variables, None), variables
+    library = Library("libnccl.so.2", "/lib/nccl", "/lib/nccl", FoundBy.CACHE, family="nccl", version=version)
+    return nccl_settings.function(target, variables, Libraries((library,))), variables
 
 
 @pytest.mark.parametrize(
@@ -146,6 +147,10 @@ def test_a_conf_file_written_as_a_script_is_one_warning_with_its_line(tmp_path, 
 
     assert "/etc/nccl.conf, line 1" in alarm.summary
     assert "NCCL_DEBUG=INFO" in alarm.fix
+
+
+def test_from_2_30_a_file_saved_on_windows_is_read_well(tmp_path):
+    assert read(tmp_path, {}, "2.30.3", system="NCCL_DEBUG=INFO\r\n")[0].get("NCCL_DEBUG") == "INFO"
 
 
 def test_the_fix_for_a_conf_files_line_removes_it(tmp_path):

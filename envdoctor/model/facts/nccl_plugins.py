@@ -30,8 +30,10 @@ class NcclPlugin:
     exports: tuple[int, ...] | None = ()
     #: Those that this NCCL looks for. Empty if that is not known.
     accepts: tuple[int, ...] = ()
-    #: The libraries that it links against.
+    #: The libraries that it links against itself.
     needs: tuple[str, ...] = ()
+    #: A file that the loader does not find, the plugin or a library that it needs, seen in a vendor's usual folder.
+    elsewhere: str | None = None
 
     @property
     def interface(self) -> int | None:

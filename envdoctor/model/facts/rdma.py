@@ -8,6 +8,22 @@ from envdoctor.model.step import Step
 
 __all__ = ["Gid", "Provider", "Rdma", "RdmaDevice", "RdmaPort", "Verbs", "VerbsDevice", "VerbsLibrary"]
 
+#: rdma-core's providers, by the kernel driver of the PCI device, where the two names differ.
+_PROVIDERS = {
+    "mlx5_core": "mlx5",
+    "mlx5_core.sf": "mlx5",
+    "mlx4_core": "mlx4",
+    "bnxt_en": "bnxt_re",
+    "ice": "irdma",
+    "i40e": "irdma",
+    "idpf": "irdma",
+    "hfi1": "hfi1verbs",
+    "qede": "qedr",
+    "hns3": "hns",
+    "ib_qib": "ipathverbs",
+    "ib_mthca": "mthca",
+}
+
 
 @dataclass(frozen=True)
 class Gid:
@@ -33,6 +49,8 @@ class RdmaPort:
     rate: float | None = None
     #: The filled entries of an active Ethernet port's table.
     gids: tuple[Gid, ...] = ()
+    #: For a port that is not active: how often its link has gone down. One that was never cabled has 0.
+    link_downed: int = 0
 
     @property
     def name(self) -> str:
@@ -58,7 +76,12 @@ class RdmaDevice:
 
     @property
     def efa(self) -> bool:
-        return self.driver == "efa"
+        return self.provider == "efa"
+
+    @property
+    def provider(self) -> str:
+        """The name of the libibverbs provider that drives it. A software device, such as rxe0, has no kernel driver."""
+        return _PROVIDERS.get(self.driver or "", self.driver or self.name.rstrip("0123456789_"))
 
 
 @dataclass(frozen=True)
@@ -68,6 +91,8 @@ class Rdma(Fact, key="rdma", machine=True):
     devices: tuple[RdmaDevice, ...] = ()
     #: The file by which NCCL knows that a peer-memory module is loaded.
     peer_memory: str | None = None
+    #: Where there is no device: the PCI addresses of InfiniBand cards, which then lack a driver or are hidden.
+    unlisted: tuple[str, ...] = ()
 
     @property
     def ports(self) -> list[RdmaPort]:
@@ -76,14 +101,16 @@ class Rdma(Fact, key="rdma", machine=True):
 
 @dataclass(frozen=True)
 class Provider:
-    """One of libibverbs' drivers, as its configuration names it."""
+    """One of libibverbs' drivers."""
 
     name: str
     #: The file that libibverbs asks for: "libmlx5-rdmav34.so".
     file: str
-    #: None if it is not found. Providers are looked for only where there is hardware for them.
+    #: None if it is not found.
     path: str | None = None
     problems: tuple[LinkProblem, ...] = ()
+    #: Whether /etc/libibverbs.d or RDMAV_DRIVERS names it. Without that it is not loaded.
+    configured: bool = True
     #: Files of the same provider for other releases of libibverbs.
     others: tuple[str, ...] = ()
 
@@ -100,8 +127,7 @@ class VerbsLibrary(Fact, key="verbs-library"):
     missing: tuple[str, ...] = ()
     #: It has ibv_reg_dmabuf_mr.
     dma_buf: bool = False
-    #: The names in /etc/libibverbs.d and RDMAV_DRIVERS. None for a library that is not known to load providers.
-    configured: tuple[str, ...] | None = None
+    #: Those that this machine's devices need.
     providers: tuple[Provider, ...] = ()
 
 
@@ -110,9 +136,6 @@ class VerbsDevice:
     name: str
     #: Opening it, and registering memory with it.
     step: Step
-    #: The call that failed, and its errno's name.
-    call: str | None = None
-    error: str | None = None
     #: Whether it takes DMA-BUF registrations.
     dma_buf: bool | None = None
 
