@@ -1,6 +1,7 @@
 """Libraries, symbols and symbol versions that will not resolve."""
 
 import posixpath
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -107,34 +108,29 @@ class _Scene:
             yield f"loads {provider.path}  ({provider.found_by})"
 
     def _remedy(self, extension: Extension, problem: LinkProblem) -> Remedy:
-        provider = self.libraries.at(problem.provider)
-        if remedy := provider and out_of_the_way(provider, self.libraries, self.environment, self.interpreter):
-            return remedy
+        provider, name = self.libraries.at(problem.provider), problem.names[-1]
         if provider and provider.stem in ("libc", "libm"):
-            return Remedy(
-                f"Use a base image with {problem.names[-1].replace('GLIBC_', 'glibc ')} or later, or build {extension.module} in this image."
-            )
+            glibc = name.replace("GLIBC_", "glibc ")
+            return Remedy(f"Use a base image with {glibc} or later, or build {extension.module} in this image.")
+        if provider and (remedy := out_of_the_way(provider, self.libraries, self.environment, self.interpreter)):
+            return remedy
         if provider and provider.stem in ("libstdc++", "libgcc_s"):
             return self._newer_runtime(provider.entry, problem)
-        copy = next(
-            (one for one in self.libraries.unused if problem.kind is Link.NOT_FOUND and one.name == problem.names[0]),
-            None,
-        )
-        if copy:
-            return Remedy(prepend_to_path("LD_LIBRARY_PATH", copy.folder))
-        if extension.module != "torch" and not (provider and provider.family and not self._unmet_torch(extension)):
+        if self._unmet_torch(extension):
             return Remedy(self._rebuild(extension))
-        if extension.module != "torch" and provider:
-            return Remedy(
-                f"Install a build of {extension.module} that was made for {titled(provider)}, or a newer {titled(provider).split()[0]}."
-            )
-        stem = problem.names[0].partition(".so")[0].partition("_")[0].lower()
-        family = provider.family if provider else {"libcudart": "cuda", "libcublaslt": "cublas"}.get(stem, stem[3:])
-        if pins := torch_pins(self.packages, family):
-            return Remedy(reinstall(self.interpreter, self.packages.get("torch"), str(pins[0])))
-        return Remedy(
-            f"Install the {problem.names[0] if provider is None else provider.name} that this torch was built with, or reinstall torch."
-        )
+        if copy := next((one for one in self.libraries.unused if one.name == name and not problem.provider), None):
+            return Remedy(prepend_to_path("LD_LIBRARY_PATH", copy.folder))
+        if extension.module == "torch":
+            return Remedy(self._restore(provider.name if provider else name))
+        if provider and provider.family in FAMILIES:
+            return Remedy(f"Install a build of {extension.module} that was made for {titled(provider)}.")
+        return Remedy(self._rebuild(extension))
+
+    def _restore(self, soname: str) -> str:
+        stem = re.split("[._]", soname.lower())[0].removeprefix("lib")
+        if pins := torch_pins(self.packages, {"cudart": "cuda", "cublaslt": "cublas"}.get(stem, stem)):
+            return reinstall(self.interpreter, self.packages.get("torch"), str(pins[0]))
+        return f"Install the {soname} that this torch was built with, or install torch again."
 
     def _newer_runtime(self, entry: str | None, problem: LinkProblem) -> Remedy:
         if entry in self.environment.entries("LD_LIBRARY_PATH"):
@@ -218,8 +214,9 @@ def preload(libraries: Libraries, environment: Environment) -> Iterator[Outcome]
     """
     for entry in libraries.ignored_preloads:
         in_variable = entry in environment.entries("LD_PRELOAD")
+        place = "LD_PRELOAD" if in_variable else "/etc/ld.so.preload"
         yield warn(
-            f"{entry} is in {'LD_PRELOAD' if in_variable else '/etc/ld.so.preload'} but cannot be loaded, so it is ignored.",
+            f"{entry} is in {place} but cannot be loaded, so it is ignored.",
             fix=without_entries(environment, "LD_PRELOAD", {entry})
             if in_variable
             else f"Remove {entry} from /etc/ld.so.preload.",

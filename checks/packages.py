@@ -142,9 +142,10 @@ def nvfuser(packages: Packages, torch: Torch, interpreter: Interpreter | None) -
             yield ok(package.version)
             continue
         wanted = f"nvfuser-cu{(torch.cuda or '').replace('.', '')}-torch{''.join(map(str, series))}"
-        fix = f"{pip(interpreter, package, 'uninstall', '--yes', package.name)}\n{pip(interpreter, package, 'install', '--pre', wanted)}"
+        removal = pip(interpreter, package, "uninstall", "--yes", package.name)
+        fix = f"{removal}\n{pip(interpreter, package, 'install', '--pre', wanted)}"
         yield fail(
-            f"{package.name} is built for torch {match[2]}.{match[3]} and CUDA {match[1]}, but torch is {torch.version}.",
+            f"{package.name} is for torch {match[2]}.{match[3]} and CUDA {match[1]}, but torch is {torch.version}.",
             fix=commented(fix, "If there is no such wheel, build nvFuser against this torch."),
             subject=package.name,
         )

@@ -122,7 +122,7 @@ def _torch_architectures(file: ElfFile) -> tuple[str, ...]:
         for kind in ("sm", "compute")
         for (rest,) in _search(file, f"{kind}_".encode(), rb"(\d+[af]?(?: " + one + rb")*) ?\0")
     ]
-    return tuple(max(lists, key=list.__len__, default=()))
+    return tuple(max(lists, key=len)) if lists else ()
 
 
 def _gpu_code(file: ElfFile) -> tuple[str, ...]:
