@@ -138,6 +138,8 @@ def pinned(
         if loaded is None or loaded.version is None or not pins or _refuted(loaded, run):
             continue
         examined = True
+        if family == "cudnn" and any(_differ(part, loaded) for part in libraries.loaded(family)):
+            continue  # cudnn.mixed-copies has warned of it
         pin = next((pin for pin in pins if not meets(loaded.version, pin)), None)
         remedy = out_of_the_way(loaded, libraries, environment, interpreter)
         if pin is None or (loaded.package and remedy is None):  # pip's own copy is a matter for library.requirements

@@ -31,6 +31,8 @@ def interpreter(target: Target, request: Request, ask: Asker | None) -> Interpre
         path = _behind_wrapper(path, ask)
     venv, config = _venv(fs, path)
     real = fs.resolve(path) or path
+    if "python" not in posixpath.basename(path) + posixpath.basename(real):
+        raise InputError(f"--python {request.python} is not a Python interpreter.")
     base, tag = _base(fs, real, config, target.env.get("PYTHONHOME"))
     tag = tag or _tag_under(fs, venv)
     if tag is None:
