@@ -29,7 +29,8 @@ from envdoctor.api import (
     warn,
 )
 
-from ._driver_fit import NO_CUDA, NO_GPU, Fit, fit, other_build
+from ._driver_fit import NO_CUDA, NO_DRIVER, NO_GPU, Fit, fit, other_build
+from ._seen_working import job_ran
 
 _TORCH_FIRST = ["arch.torch", "arch.cuda"]
 
@@ -109,9 +110,7 @@ def driver(machine: Machine, table: CudaTable) -> Iterator[Outcome]:
     Branch 580 is the last for Maxwell, Pascal and Volta, and a GPU needs the branch of the first CUDA that knew it.
     """
     if not machine.gpus or not machine.branch:
-        yield skip(
-            NO_GPU if machine.branch or not machine.gpus else "Not examined: no driver is known; --driver names one."
-        )
+        yield skip(NO_DRIVER if machine.gpus else NO_GPU)
         return
     for gpu in () if machine.live or machine.cuda_works else machine.gpus:
         known = table.capability(gpu.capability)
@@ -189,7 +188,8 @@ def extensions(
         return
     useless = (Code.NONE, Code.PTX) if fit(build, machine, table) in (Fit.MINOR, Fit.NONE) else (Code.NONE,)
     for gpu in machine.gpus:
-        lacking = [one for one in built if gpu.code_in(one.architectures, build.cuda) in useless and not _ran(one, run)]
+        lacking = [one for one in built if gpu.code_in(one.architectures, build.cuda) in useless]
+        lacking = [one for one in lacking if not job_ran(run, one.package or one.module)]
         expected = [one for one in lacking if build.ngc or _is_specialised(one, gpu)]
         if expected:
             yield info(
@@ -213,10 +213,3 @@ def _is_specialised(extension: Extension, gpu: GpuModel) -> bool:
     """flash-attn starts at Ampere, and code such as sm_90a is written for one GPU's own instructions."""
     needs_ampere = extension.module.startswith(("flash_attn", "transformer_engine")) and gpu.number < 80
     return needs_ampere or all(code.endswith("a") for code in extension.architectures)
-
-
-def _ran(extension: Extension, run: TorchRun | None) -> bool:
-    """Whether a probe ran a job of this package's on the GPU, beyond importing it."""
-    prefix = f"{extension.package or extension.module}."
-    jobs = [step for step in run.steps if step.name.startswith(prefix)] if run and run.computed else []
-    return any(step.passed and not step.name.endswith(".import") for step in jobs)

@@ -26,6 +26,7 @@ from envdoctor.api import (
 )
 
 from ._driver_fit import NO_GPU
+from ._seen_working import job_ran
 
 _NO_ENGINE = "Not examined: Transformer Engine is not installed, or its needs are not known."
 
@@ -82,7 +83,7 @@ def engine_requirements(
     for name, found, least in minimums:
         if least and in_range(found, f"<{least}.*"):
             clause = f"{_engine(components)} needs {name} {least} or later, and the job has {found}"
-            if _engine_ran(run):
+            if job_ran(run, "transformer-engine"):
                 yield info(f"{clause}, but its test job ran.", subject=name)
             else:
                 fix = f"Upgrade {name} to {least} or later, or install an older Transformer Engine."
@@ -139,8 +140,3 @@ def _engine(components: Components) -> str:
 
 def _on_blackwell(machine: Machine) -> bool:
     return any(gpu.number >= 100 for gpu in machine.gpus)
-
-
-def _engine_ran(run: TorchRun | None) -> bool:
-    jobs = [step for step in run.steps if step.name.startswith("transformer-engine.")] if run else []
-    return any(step.passed and not step.name.endswith(".import") for step in jobs)
