@@ -29,8 +29,9 @@ from envdoctor.api import (
     warn,
 )
 
-from ._driver_fit import NO_CUDA, NO_DRIVER, NO_GPU, Fit, fit, other_build
-from ._seen_working import job_ran
+from envdoctor.checks._copies import shown
+from envdoctor.checks._driver_fit import NO_CUDA, NO_DRIVER, NO_GPU, Fit, fit, other_build
+from envdoctor.checks._seen_working import job_ran
 
 _TORCH_FIRST = ["arch.torch", "arch.cuda"]
 
@@ -137,7 +138,7 @@ def nccl_code(
         return
     for gpu in () if allreduce and allreduce.passed else machine.gpus:
         code = gpu.code_in(nccl.architectures, nccl.built_with_cuda)
-        evidence = [f"{nccl.path}  ({nccl.found_by})", _holds(nccl.architectures)]
+        evidence = [shown(nccl), _holds(nccl.architectures)]
         fix = f"Load an NCCL that is built for {gpu.sm}, such as the one that comes with a torch wheel for this GPU."
         own = Build(cuda=nccl.built_with_cuda or build.cuda, ngc=build.ngc, compat=build.compat)
         if code is Code.NONE:

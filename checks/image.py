@@ -1,11 +1,15 @@
 """Which image this is, and whether it still holds what its makers tested."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from envdoctor.api import (
     Category,
+    Component,
     Components,
+    Interpreter,
+    Library,
     Environment,
     Expectation,
     FoundBy,
@@ -15,22 +19,22 @@ from envdoctor.api import (
     Outcome,
     Packages,
     check,
-    command,
     commented,
     compare_versions,
     count,
     info,
     listed,
     ok,
-    set_path,
     skip,
     table,
     warn,
 )
+from envdoctor.checks._copies import Remedy, out_of_the_way, pip
 
 #: The components that a complete list of packages would show if they were there.
 _PACKAGES = ("torch", "torchvision", "torchaudio", "triton", "transformer-engine", "nvfuser", "flash-attn", "apex")
 _MISSING = "missing"
+_OR_RECORD = "If the change is meant, test it and keep it with envdoctor images record."
 
 
 @check("image.identity", Category.LIBRARY)
@@ -74,6 +78,7 @@ def drift(
     packages: Packages | None,
     libraries: Libraries | None,
     environment: Environment | None,
+    interpreter: Interpreter | None,
 ) -> Iterator[Outcome]:
     """The job loads the versions that the image should hold.
 
@@ -87,7 +92,7 @@ def drift(
         (row.expected.component, row.expected.version, row.found, row.expected.origin, "differs" if row.differs else "")
         for row in rows
     ]
-    evidence = table([("", "expected", "loaded", "by"), *cells])
+    evidence = table([("component", "expected", "loaded", "by"), *cells])
     changed = [row for row in rows if row.differs and row.expected.origin is not Origin.PIN]
     changed.sort(key=lambda row: (row.harmless, row.expected.component != "torch"))
     if not rows:
@@ -100,9 +105,14 @@ def drift(
         reason = "a newer cuDNN does no harm" if changed[0].expected.certain else "the entry is not sure of that"
         yield info(f"{_difference(changed)}; {reason}.", evidence=evidence)
     else:
-        cause, fix = _cause(changed[0], known, components, packages or Packages(), libraries, environment)
+        row, path = changed[0], components.get(changed[0].expected.component, Component(None)).path
+        if libraries and path and (library := libraries.at(path)):
+            cause, remedy = _library_cause(library), out_of_the_way(library, libraries, environment or Environment(), interpreter)
+        else:
+            cause, remedy = _package_cause(row, known, packages or Packages(), interpreter)
+        remedy = remedy or Remedy(f"Go back to {row.expected.component} {row.expected.version}.\n{_OR_RECORD}")
         summary = f"{_difference([row for row in changed if not row.harmless])}{f': {cause}' if cause else ''}."
-        yield warn(summary, evidence=evidence, fix=fix, subject=changed[0].expected.component)
+        yield warn(summary, evidence=evidence, fix=remedy.fix, action=remedy.action, subject=row.expected.component)
 
 
 def _found(expected: Expectation, components: Components, packages: Packages | None) -> str | None:
@@ -118,36 +128,26 @@ def _difference(rows: list[_Row]) -> str:
     return f"{first.expected.source} has {first.expected.component} {first.expected.version}, but {found}{more}"
 
 
-def _cause(
-    row: _Row,
-    known: KnownGood,
-    components: Components,
-    packages: Packages,
-    libraries: Libraries | None,
-    environment: Environment | None,
-) -> tuple[str | None, str]:
-    """What probably made the difference, as a clause, and the fix."""
-    name, version = row.expected.component, row.expected.version
-    accept = "If the change is meant, test it and keep it with: envdoctor images record NAME."
-    restore = f"Go back to {name} {version}.\n{accept}"
-    path = components[name].path if name in components else None
-    if library := libraries.at(path) if libraries and path else None:
-        variable = str(library.found_by)
-        if library.found_by in (FoundBy.LD_PRELOAD, FoundBy.LD_LIBRARY_PATH) and library.entry and environment:
-            others = [entry for entry in environment.entries(variable) if entry != library.entry]
-            return f"{variable} brings in {library.path}", set_path(variable, others)
-        if library.package:
-            return f"the wheel {library.package} supplies it", restore
-        return f"it comes from {library.path}, by {variable}", restore
-    package = next((one for one in packages.installed if one.version == row.found and one.name.startswith(name)), None)
-    package = package or packages.get(name)
+def _library_cause(library: Library) -> str:
+    if library.package and library.found_by not in (FoundBy.LD_PRELOAD, FoundBy.LD_LIBRARY_PATH):
+        return f"the wheel {library.package} supplies it"
+    return f"{library.path} loads, through {library.found_by}"
+
+
+def _package_cause(
+    row: _Row, known: KnownGood, packages: Packages, interpreter: Interpreter | None
+) -> tuple[str | None, Remedy | None]:
+    """What probably changed a package, as a clause, and how to undo that."""
+    name = row.expected.component
+    package = packages.get(name) or next(iter(packages.matching(f"(pytorch-)?{re.escape(name)}(-cu.*)?")), None)
     if package is None or package.folder is None:
-        return None, restore
+        return None, None
     installer = package.installer or "pip"
     if hidden := next((one for one in packages.shadowed if one.name == package.name), None):
-        fix = commented(command("pip", "uninstall", "-y", package.name), f"That uncovers the one in {hidden.folder}.")
-        return f"the copy in {package.folder} hides the image's own", fix
-    if name == "torch" and known.identity.ngc:
-        fix = f"Build again from {known.identity.name}, and install what depends on torch with --no-deps.\n{accept}"
-        return f"{installer} replaced NGC's torch, probably for a package that requires another", fix
-    return f"{installer} put it in {package.editable or package.folder}", restore
+        uninstall = pip(interpreter, package, "uninstall", "--yes", package.name)
+        fix = commented(uninstall, f"That uncovers {hidden.version} in {hidden.folder}.")
+        return f"the copy in {package.folder} hides another", Remedy(fix)
+    if name == "torch" and known.identity.ngc and ".nv" not in package.version:
+        fix = f"Build again from {known.identity.name}, and install what depends on torch with --no-deps.\n{_OR_RECORD}"
+        return f"{installer} replaced NGC's torch, probably for a package that requires another", Remedy(fix)
+    return f"{installer} put it in {package.editable or package.folder}", None

@@ -7,33 +7,32 @@ from envdoctor.api import (
     Category,
     Components,
     Environment,
-    FoundBy,
+    Interpreter,
     Libraries,
     Machine,
     Outcome,
     TorchRun,
     TransformerEngineNeeds,
     check,
-    command,
     fail,
     in_range,
     info,
     numbers,
     series,
-    set_path,
     skip,
     warn,
 )
 
-from ._driver_fit import NO_GPU
-from ._seen_working import job_ran
+from envdoctor.checks._copies import Remedy, out_of_the_way, pip, shown
+from envdoctor.checks._driver_fit import NO_GPU
+from envdoctor.checks._seen_working import job_ran
 
-_NO_ENGINE = "Not examined: Transformer Engine is not installed, or its needs are not known."
+_NO_ENGINE = "Not examined: no Transformer Engine is known."
 
 
 @check("cudnn.torch", Category.LIBRARY, after=["library.*", "cudnn.mixed-copies"])
 def cudnn_for_torch(
-    build: Build, components: Components, libraries: Libraries | None, environment: Environment | None
+    build: Build, components: Components, libraries: Libraries | None, environment: Environment | None, interpreter: Interpreter | None
 ) -> Iterator[Outcome]:
     """The cuDNN that loads is one that torch accepts.
 
@@ -48,15 +47,14 @@ def cudnn_for_torch(
     if not in_range(loaded, f"<{series(build.cudnn)}") and not in_range(loaded, f">={major + 1}"):
         return
     library = libraries.main("cudnn") if libraries else None
-    fix = f"Install cuDNN {build.cudnn}, or a later {major}.x."
-    if library and library.entry and library.found_by in (FoundBy.LD_PRELOAD, FoundBy.LD_LIBRARY_PATH):
-        variable = str(library.found_by)
-        fix = set_path(variable, (entry for entry in environment.entries(variable) if entry != library.entry))
+    remedy = out_of_the_way(library, libraries, environment, interpreter) if libraries and library else None
+    remedy = remedy or Remedy(f"Install cuDNN {build.cudnn}, or a later {major}.x.")
     waived = environment.get("PYTORCH_SKIP_CUDNN_COMPATIBILITY_CHECK") == "1"
     yield (warn if waived else fail)(
         f"{build} was compiled against cuDNN {build.cudnn} and {'should not have' if waived else 'refuses'} {loaded}.",
-        evidence=[f"{library.path}  ({library.found_by})"] if library else [],
-        fix=fix,
+        evidence=[shown(library)] if library else [],
+        fix=remedy.fix,
+        action=remedy.action,
     )
 
 
@@ -92,7 +90,7 @@ def engine_requirements(
 
 @check("transformer-engine.flash-attn", Category.LIBRARY, after=["transformer-engine.packages"])
 def engine_flash_attn(
-    needs: TransformerEngineNeeds | None, components: Components, machine: Machine
+    needs: TransformerEngineNeeds | None, components: Components, machine: Machine, interpreter: Interpreter | None
 ) -> Iterator[Outcome]:
     """Transformer Engine will use the installed flash-attn.
 
@@ -110,7 +108,7 @@ def engine_flash_attn(
         wanted = f">={least},<={most}" if most else f">={least}"
         yield warn(
             f"{_engine(components)} takes flash-attn {wanted}, so it will not use {found}.",
-            fix=command("pip", "install", "--no-build-isolation", f"flash-attn{wanted}"),
+            fix=pip(interpreter, None, "install", "--no-build-isolation", f"flash-attn{wanted}"),
         )
 
 

@@ -54,9 +54,9 @@ def recognise(variables: Mapping[str, str], torch: str | None = None, files: Col
     if "DLC_CONTAINER_TYPE" in variables:
         return _on(base, "AWS Deep Learning Container", "DLC_CONTAINER_TYPE", variables)
     declared = _declared(variables, {"torch": "PYTORCH_VERSION"})
-    if declared and not base.name and re.search("/opt/conda/|/usr/local/nvidia/", variables.get("PATH", "")):
-        name = f"pytorch/pytorch:{declared['torch']}"
-        return Identity(name, declared=declared, marks=_marks(variables, "PYTORCH_VERSION"))
+    own_path = "/opt/conda/" if base.name else "/opt/conda/|/usr/local/nvidia/"
+    if declared and not base.ngc and re.search(own_path, variables.get("PATH", "")):
+        return replace(_on(base, f"pytorch/pytorch:{declared['torch']}", "PYTORCH_VERSION", variables), declared=declared)
     return base
 
 

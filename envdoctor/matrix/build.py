@@ -118,8 +118,9 @@ def _has_code(entry: Entry, gpu: GpuModel, cpu: str, family: list[Entry]) -> boo
     return bool(lists) and all(gpu.code_in(codes, cuda) is Code.MACHINE for codes in lists)
 
 
-def _distance(entry: Entry, build: Build, machine: Machine) -> tuple[int, bool, bool]:
-    """Least change of torch first, then a CUDA that the driver runs natively."""
+def _distance(entry: Entry, build: Build, machine: Machine) -> tuple[int, bool, bool, bool, tuple[int, ...]]:
+    """Least change of torch first, then a CUDA that the driver runs natively, the default build and the oldest CUDA."""
     wanted, offered = ((*numbers(version), 0, 0)[:3] for version in (build.torch or "999", entry.versions["torch"]))
     apart = abs((wanted[0] - offered[0]) * 100 + wanted[1] - offered[1])
-    return apart, wanted != offered, in_range(machine.cuda, f"<{series(entry.versions['cuda'])}")
+    cuda = series(entry.versions["cuda"])
+    return apart, wanted != offered, in_range(machine.cuda, f"<{cuda}"), not entry.default_build, numbers(cuda)

@@ -92,15 +92,15 @@ def _of_image(snapshot: Snapshot, known: KnownGood) -> Iterator[Expectation]:
     """NGC builds torch against the image's libraries. Elsewhere a wheel brings its own, and the image's lie unused."""
     identity, components = known.identity, snapshot.components()
     declared = _expect(identity.declared, Origin.DECLARED, identity.name or "the image")
-    shipped = _of_entry(known.image, Origin.SHIPPED) if identity.name == identity.base else []
     pins = _expect(torch_pins(snapshot), Origin.PIN, f"torch {components.version('torch')}")
     yield from _of_entry(known.recorded, Origin.RECORDED)
     if identity.ngc:
-        yield from (*declared, *pins, *shipped)
+        yield from (*declared, *pins)
+        yield from _of_entry(known.image if identity.name == identity.base else None, Origin.SHIPPED)
         return
     yield from (one for one in declared if one.component == "torch")
     yield from pins
-    yield from (one for one in (*declared, *shipped) if _from_system(components.get(one.component), snapshot))
+    yield from (one for one in declared if _from_system(components.get(one.component), snapshot))
     yield from (one for one in _of_entry(known.wheel, Origin.SHIPPED) if one.component in components)
 
 

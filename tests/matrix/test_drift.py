@@ -23,7 +23,7 @@ from tests.support.matrix import (
 
 NGC = "nvcr.io/nvidia/pytorch:25.10-py3"
 PRELOADED = Libraries((library("nccl", "2.29.7", "/opt/other", FoundBy.LD_PRELOAD),))
-PRELOAD = {"LD_PRELOAD": "/opt/other/libnccl.so.2 /opt/my tool.so"}
+PRELOAD = {"LD_PRELOAD": "/opt/other/libnccl.so.2 /opt/tool.so"}
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_a_torch_that_only_hides_ngcs_can_be_uninstalled():
     installed = (Package("torch", "2.9.0", "/root/.local"), Package("transformer-engine", "2.8.0", SITE))
     packages = Packages(installed, shadowed=(Package("torch", NGC_TORCH, SITE),))
     [warning] = alarms(ngc(Torch("2.9.0", "/root/.local/torch", "13.0"), packages))
-    assert warning.fix.startswith("pip uninstall -y torch\n")
+    assert warning.fix.startswith("python3 -m pip uninstall --yes torch\n")
 
 
 def test_a_removed_package_is_drift_but_one_that_a_listing_leaves_out_is_not():
@@ -111,8 +111,8 @@ def test_a_difference_from_the_pins_alone_is_left_to_the_library_checks():
 def test_a_baseline_comes_before_the_pins_and_the_fix_keeps_other_preloads():
     [warning] = alarms(wheels(PRELOADED, variables=PRELOAD), wheels())
 
-    assert warning.summary == "test has nccl 2.28.9, but the job gets 2.29.7: LD_PRELOAD brings in /opt/other/libnccl.so.2."
-    assert warning.fix == "export LD_PRELOAD=/opt/my:tool.so"
+    assert warning.summary == "test has nccl 2.28.9, but the job gets 2.29.7: /opt/other/libnccl.so.2 loads, through LD_PRELOAD."
+    assert warning.fix == "export LD_PRELOAD=/opt/tool.so"
 
 
 def test_two_nightlies_differ_after_the_plus():

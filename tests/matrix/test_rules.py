@@ -14,7 +14,7 @@ def test_cudnn_against_torch(cudnn, status):
 
 def test_drift_in_ngc_fails_only_when_it_breaks_the_rule():
     def with_cudnn(version):
-        libraries = Libraries((library("cudnn", version, "/opt/cudnn", FoundBy.LD_LIBRARY_PATH),))
+        libraries = Libraries((library("cudnn", version, "/opt/cudnn", FoundBy.LD_LIBRARY_PATH),), (library("cudnn", "9.14.0"),))
         return {one.id: one for one in alarms(ngc(libraries, variables={"LD_LIBRARY_PATH": "/opt/cudnn"}))}
 
     assert {id: one.status for id, one in with_cudnn("9.15.0").items()} == {"image.drift": Status.WARN}
