@@ -52,7 +52,11 @@ def known_bugs(
     if general or not particular:
         words = [] if particular else ["none for these versions"]
         words += [f"{count(len(general), 'general note')} (--verbose)"] if general else []
-        notes = [line for one in general for line in (f"{one.id}, given {one.needs}:", f"  {one.effect}", f"  {one.workaround}")]
+        notes = [
+            line
+            for one in general
+            for line in (f"{one.id}, given {one.needs}:", f"  {one.effect}", f"  {one.workaround}")
+        ]
         yield ok(", ".join(words), evidence=notes)
 
 

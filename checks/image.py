@@ -8,13 +8,13 @@ from envdoctor.api import (
     Category,
     Component,
     Components,
-    Interpreter,
-    Library,
     Environment,
     Expectation,
     FoundBy,
+    Interpreter,
     KnownGood,
     Libraries,
+    Library,
     Origin,
     Outcome,
     Packages,
@@ -106,10 +106,10 @@ def drift(
         yield info(f"{_difference(changed)}; {reason}.", evidence=evidence)
     else:
         row, path = changed[0], components.get(changed[0].expected.component, Component(None)).path
+        cause, remedy = _package_cause(row, known, packages or Packages(), interpreter)
         if libraries and path and (library := libraries.at(path)):
-            cause, remedy = _library_cause(library), out_of_the_way(library, libraries, environment or Environment(), interpreter)
-        else:
-            cause, remedy = _package_cause(row, known, packages or Packages(), interpreter)
+            cause = _library_cause(library)
+            remedy = out_of_the_way(library, libraries, environment or Environment(), interpreter)
         remedy = remedy or Remedy(f"Go back to {row.expected.component} {row.expected.version}.\n{_OR_RECORD}")
         summary = f"{_difference([row for row in changed if not row.harmless])}{f': {cause}' if cause else ''}."
         yield warn(summary, evidence=evidence, fix=remedy.fix, action=remedy.action, subject=row.expected.component)

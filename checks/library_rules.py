@@ -22,7 +22,6 @@ from envdoctor.api import (
     skip,
     warn,
 )
-
 from envdoctor.checks._copies import Remedy, out_of_the_way, pip, shown
 from envdoctor.checks._driver_fit import NO_GPU
 from envdoctor.checks._seen_working import job_ran
@@ -32,7 +31,11 @@ _NO_ENGINE = "Not examined: no Transformer Engine is known."
 
 @check("cudnn.torch", Category.LIBRARY, after=["library.*", "cudnn.mixed-copies"])
 def cudnn_for_torch(
-    build: Build, components: Components, libraries: Libraries | None, environment: Environment | None, interpreter: Interpreter | None
+    build: Build,
+    components: Components,
+    libraries: Libraries | None,
+    environment: Environment | None,
+    interpreter: Interpreter | None,
 ) -> Iterator[Outcome]:
     """The cuDNN that loads is one that torch accepts.
 

@@ -56,7 +56,9 @@ def recognise(variables: Mapping[str, str], torch: str | None = None, files: Col
     declared = _declared(variables, {"torch": "PYTORCH_VERSION"})
     own_path = "/opt/conda/" if base.name else "/opt/conda/|/usr/local/nvidia/"
     if declared and not base.ngc and re.search(own_path, variables.get("PATH", "")):
-        return replace(_on(base, f"pytorch/pytorch:{declared['torch']}", "PYTORCH_VERSION", variables), declared=declared)
+        return replace(
+            _on(base, f"pytorch/pytorch:{declared['torch']}", "PYTORCH_VERSION", variables), declared=declared
+        )
     return base
 
 

@@ -46,7 +46,9 @@ def test_every_model_is_found_by_its_own_name():
     assert [gpu_of_option(model.name) for model in gpu_models()] == list(gpu_models())
 
 
-@pytest.mark.parametrize(("name", "advice"), [("H1000", "H100"), ("RTX A1000", "RTX A"), ("sm_99", "sm_90"), ("", "H100")])
+@pytest.mark.parametrize(
+    ("name", "advice"), [("H1000", "H100"), ("RTX A1000", "RTX A"), ("sm_99", "sm_90"), ("", "H100")]
+)
 def test_an_unknown_gpu_is_refused_with_near_names(name, advice):
     with pytest.raises(InputError, match=advice):
         gpu_of_option(name)

@@ -30,7 +30,10 @@ def test_an_entry_is_a_target():
 
 
 def test_list_and_show():
-    listed, shown = envdoctor("images", "list", "--format", "json"), envdoctor("images", "show", NGC, "--format", "json")
+    listed, shown = (
+        envdoctor("images", "list", "--format", "json"),
+        envdoctor("images", "show", NGC, "--format", "json"),
+    )
     validate("images", listed.json)
     validate("images", shown.json)
 

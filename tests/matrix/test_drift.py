@@ -35,7 +35,12 @@ PRELOAD = {"LD_PRELOAD": "/opt/other/libnccl.so.2 /opt/tool.so"}
         (NGC_VARIABLES | {"NVIDIA_PRODUCT_NAME": "NeMo Framework"}, None, "NGC NeMo Framework", NGC),
         (NGC_VARIABLES | {"NVIDIA_PRODUCT_NAME": "vLLM", "NVIDIA_VLLM_VERSION": "25.10"}, None, "NGC vLLM 25.10", NGC),
         (CUDA_VARIABLES, "2.11.0+cu130", "nvidia/cuda:13.0.2", "nvidia/cuda:13.0.2"),
-        (CUDA_VARIABLES | {"VLLM_USAGE_SOURCE": "production-docker-image"}, None, "vllm/vllm-openai", "nvidia/cuda:13.0.2"),
+        (
+            CUDA_VARIABLES | {"VLLM_USAGE_SOURCE": "production-docker-image"},
+            None,
+            "vllm/vllm-openai",
+            "nvidia/cuda:13.0.2",
+        ),
         ({"PYTORCH_VERSION": "2.5.1", "PATH": "/opt/conda/bin:/usr/bin"}, None, "pytorch/pytorch:2.5.1", None),
         ({"PYTORCH_VERSION": "2.5.1", "CUDA_VERSION": "12.4"}, None, None, None),
     ],
@@ -52,7 +57,9 @@ def test_files_give_the_second_mark_and_the_compat_library(tmp_path):
     (folder / "libcuda.so.1").symlink_to("libcuda.so.560.35.03")
     (tmp_path / "opt/pytorch").mkdir(parents=True)
 
-    found = identity.function(Target("root", Folder(str(tmp_path)), {}), Environment({"NVIDIA_PYTORCH_VERSION": "24.10"}), None)
+    found = identity.function(
+        Target("root", Folder(str(tmp_path)), {}), Environment({"NVIDIA_PYTORCH_VERSION": "24.10"}), None
+    )
 
     assert found.name == "nvcr.io/nvidia/pytorch:24.10-py3"
     assert (found.compat.version, found.compat.folder) == ("560.35.03", "/usr/local/cuda/compat/lib.real")
@@ -111,7 +118,10 @@ def test_a_difference_from_the_pins_alone_is_left_to_the_library_checks():
 def test_a_baseline_comes_before_the_pins_and_the_fix_keeps_other_preloads():
     [warning] = alarms(wheels(PRELOADED, variables=PRELOAD), wheels())
 
-    assert warning.summary == "test has nccl 2.28.9, but the job gets 2.29.7: /opt/other/libnccl.so.2 loads, through LD_PRELOAD."
+    assert (
+        warning.summary
+        == "test has nccl 2.28.9, but the job gets 2.29.7: /opt/other/libnccl.so.2 loads, through LD_PRELOAD."
+    )
     assert warning.fix == "export LD_PRELOAD=/opt/tool.so"
 
 

@@ -11,7 +11,9 @@ from envdoctor.matrix.entry_file import NAME, parse_entry, write_entry
 from envdoctor.util.errors import InputError
 
 FORMAT_1 = Path(__file__).parent / "format-1"
-GOOD = 'format = 1\nname = "mine"\nbasis = "run"\nsources = ["a run"]\n\n[versions]\ntorch = "2.11.0"\nnccl = "2.28.9"\n'
+GOOD = (
+    'format = 1\nname = "mine"\nbasis = "run"\nsources = ["a run"]\n\n[versions]\ntorch = "2.11.0"\nnccl = "2.28.9"\n'
+)
 
 
 def test_an_entry_of_format_1_still_opens():

@@ -6,7 +6,8 @@ from tests.support.matrix import alarms, finding, findings, library, ngc, runnin
 
 
 @pytest.mark.parametrize(
-    ("cudnn", "status"), [("9.14.0", Status.FAIL), ("9.19.1", Status.PASS), ("9.24.0", Status.PASS), ("10.0", Status.FAIL)]
+    ("cudnn", "status"),
+    [("9.14.0", Status.FAIL), ("9.19.1", Status.PASS), ("9.24.0", Status.PASS), ("10.0", Status.FAIL)],
 )
 def test_cudnn_against_torch(cudnn, status):
     assert finding("cudnn.torch", wheels(Libraries((library("cudnn", cudnn),)))).status is status
@@ -14,7 +15,9 @@ def test_cudnn_against_torch(cudnn, status):
 
 def test_drift_in_ngc_fails_only_when_it_breaks_the_rule():
     def with_cudnn(version):
-        libraries = Libraries((library("cudnn", version, "/opt/cudnn", FoundBy.LD_LIBRARY_PATH),), (library("cudnn", "9.14.0"),))
+        libraries = Libraries(
+            (library("cudnn", version, "/opt/cudnn", FoundBy.LD_LIBRARY_PATH),), (library("cudnn", "9.14.0"),)
+        )
         return {one.id: one for one in alarms(ngc(libraries, variables={"LD_LIBRARY_PATH": "/opt/cudnn"}))}
 
     assert {id: one.status for id, one in with_cudnn("9.15.0").items()} == {"image.drift": Status.WARN}
@@ -23,7 +26,9 @@ def test_drift_in_ngc_fails_only_when_it_breaks_the_rule():
 
 
 def engine(version, *facts, **packages):
-    return wheels(*facts, extra=[("transformer-engine", version), *((k.replace("_", "-"), v) for k, v in packages.items())])
+    return wheels(
+        *facts, extra=[("transformer-engine", version), *((k.replace("_", "-"), v) for k, v in packages.items())]
+    )
 
 
 def test_transformer_engine_needs_more_cuda_on_blackwell():
@@ -77,7 +82,12 @@ def test_nvfuser_0_2_12_brings_up_its_advisory_and_workaround(version):
 
 @pytest.mark.parametrize(
     ("version", "setting", "fails"),
-    [("0.2.10", "fma,multidevice", True), ("0.2.10", "fma", False), ("0.2.15", "multidevice", False), ("0.1.4a0+nvidia", "multidevice", False)],
+    [
+        ("0.2.10", "fma,multidevice", True),
+        ("0.2.10", "fma", False),
+        ("0.2.15", "multidevice", False),
+        ("0.1.4a0+nvidia", "multidevice", False),
+    ],
 )
 def test_an_advisory_whose_conditions_are_all_seen_fails(version, setting, fails):
     snapshot = wheels(extra=[("nvfuser", version)], variables={"NVFUSER_DISABLE": setting})
@@ -112,4 +122,9 @@ def test_advisories_for_versions(versions, ids):
 
 
 def test_driver_floors():
-    assert [driver_floor(cuda) for cuda in ("11.8", "12.6.2.004", "13.0", "99.0")] == ["450.80.02", "525.60.13", "580", None]
+    assert [driver_floor(cuda) for cuda in ("11.8", "12.6.2.004", "13.0", "99.0")] == [
+        "450.80.02",
+        "525.60.13",
+        "580",
+        None,
+    ]

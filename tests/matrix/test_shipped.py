@@ -76,7 +76,9 @@ def test_each_release_of_transformer_engine_has_one_row():
 
 def test_advisories_are_well_formed():
     advisories = tables.advisories()
-    ranges = [clause for one in advisories for part in one.versions for text in part.values() for clause in text.split(",")]
+    ranges = [
+        clause for one in advisories for part in one.versions for text in part.values() for clause in text.split(",")
+    ]
 
     assert len({one.id for one in advisories}) == len(advisories) >= 35
     assert not any(in_range("0", clause) and in_range("999", clause) for clause in ranges if "!=" not in clause)
