@@ -14,6 +14,7 @@ from envdoctor.api import (
     RdmaPort,
     Verbs,
     VerbsLibrary,
+    skip,
     table,
     warn,
 )
@@ -21,6 +22,8 @@ from envdoctor.api import (
 from ._settings import at_run_time
 
 LINK_LAYERS = ("InfiniBand", "Ethernet")
+#: One wording for every check, so that they share a line of the report.
+NO_PORT = skip("Not examined: no RDMA port of that kind is in use.")
 
 
 def selection(settings: NcclSettings) -> NameList:

@@ -36,7 +36,17 @@ from envdoctor.api import (
 from . import _launchers as launchers
 from ._link_words import why_not
 from ._plugins import choose
-from ._rdma import library_works, lost_rdma, named, selected, switched_off, usable, usable_ports, wanted_devices
+from ._rdma import (
+    NO_PORT,
+    library_works,
+    lost_rdma,
+    named,
+    selected,
+    switched_off,
+    usable,
+    usable_ports,
+    wanted_devices,
+)
 from ._settings import origin, removal, shown
 
 INSTALL = commented(
@@ -74,6 +84,7 @@ def verbs_library(library: VerbsLibrary, settings: NcclSettings, level: Level, r
     """
     devices = [device.name for device in wanted_devices(rdma, settings)] if rdma else []
     if library_works(library):
+        yield ok("libibverbs loads", evidence=[str(library.path)])
         return
     trouble = _library_trouble(library)
     if devices:
@@ -83,6 +94,8 @@ def verbs_library(library: VerbsLibrary, settings: NcclSettings, level: Level, r
         )
     elif rdma is None and settings.nccl:
         yield info(f"{trouble}, which matters only on nodes with InfiniBand, RoCE or EFA.", fix=INSTALL)
+    else:
+        yield NO_PORT
 
 
 @check("rdma.devices", Category.NETWORK, after=["rdma.library"])
@@ -96,7 +109,7 @@ def devices(
     """
     wanted = wanted_devices(rdma, settings)
     if not wanted or not library_works(library):
-        yield skip(f"Not examined: {_library_trouble(library) if wanted else 'no RDMA port is in use'}.")
+        yield skip(f"Not examined: {_library_trouble(library)}.") if wanted else NO_PORT
         return
     steps = {device.name: device.step for device in verbs.devices} if verbs else {}
     for step in [verbs.start, *steps.values()] if verbs else ():
@@ -178,7 +191,7 @@ def in_use(
     """
     ports, chosen = listed(port.name for port in selected(rdma, settings)), allreduce.network if allreduce else None
     if not ports:
-        yield skip("Not examined: NCCL has no InfiniBand or RoCE port here.")
+        yield NO_PORT
     elif chosen and chosen != "Socket":
         yield ok(f"NCCL uses {chosen}")
     elif switched_off(settings) and (settings.get("NCCL_NET") or "socket").lower() == "socket":
@@ -219,9 +232,7 @@ def gpudirect(
     """
     ports = usable_ports(rdma, settings, library, verbs)
     if not ports or not driver.version:
-        yield skip(
-            f"Not examined: {'no GPU driver is loaded' if ports else 'NCCL has no InfiniBand or RoCE port here'}."
-        )
+        yield skip("Not examined: no GPU driver is loaded.") if ports else NO_PORT
         return
     distance = settings.find("NCCL_NET_GDR_LEVEL")
     if distance and distance.value in ("LOC", "0"):
@@ -269,7 +280,7 @@ def efa(
     """
     cards = [device.name for device in rdma.devices if device.efa]
     if not cards:
-        yield skip("Not examined: there is no EFA card.")
+        yield NO_PORT
         return
     there, chosen = f"There is EFA ({listed(cards)})", allreduce.network if allreduce else None
     provider = settings.get("FI_PROVIDER") or environment.get("FI_PROVIDER") or "efa"

@@ -29,7 +29,7 @@ from envdoctor.api import (
     warn,
 )
 
-from ._rdma import LINK_LAYERS, lost_rdma, named, port_table, selected, selection, switched_off, usable_ports
+from ._rdma import LINK_LAYERS, NO_PORT, lost_rdma, named, port_table, selected, selection, switched_off, usable_ports
 from ._settings import at_run_time, change, removal, shown
 
 MEND_LINK = "Check the cable, the transceiver and the switch port; a port in INIT waits for a subnet manager."
@@ -117,7 +117,7 @@ def rate(rdma: Rdma, settings: NcclSettings, policy: Policy, level: Level) -> It
     in_use = selected(rdma, settings) or [port for one in rdma.devices if one.efa for port in one.ports if port.active]
     rates = {port: port.rate for port in in_use if port.rate}
     if not rates:
-        yield skip("Not examined: no RDMA port is in use.")
+        yield NO_PORT
         return
     evidence, layer = port_table(rates), mode(port.link_layer for port in rates)
     if floor := policy.expect.nic_rate:
@@ -154,7 +154,7 @@ def hca(rdma: Rdma, settings: NcclSettings, level: Level, container: Container |
     asked, wanted, taken = settings.find("NCCL_IB_HCA"), selection(settings), selected(rdma, settings)
     active = [port for port in rdma.ports if port.active and port.link_layer in LINK_LAYERS]
     if not active or switched_off(settings):
-        yield skip("Not examined: NCCL has no InfiniBand or RoCE port here.")
+        yield NO_PORT
         return
     evidence, devices = port_table(rdma.ports), {device.name for device in rdma.devices}
     matches = {
@@ -217,7 +217,7 @@ def gids(
     """
     roce = [port for port in usable_ports(rdma, settings, library, verbs) if port.link_layer == "Ethernet"]
     if not roce:
-        yield skip("Not examined: no RoCE port is in use.")
+        yield NO_PORT
         return
     asked, automatic = settings.find("NCCL_IB_GID_INDEX"), settings.since("2.21")
     index = settings.number("NCCL_IB_GID_INDEX", -1 if automatic else 0)

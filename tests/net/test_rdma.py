@@ -72,6 +72,7 @@ def test_a_healthy_node_with_unused_second_ports(node, examine):
 
     assert alarms(findings) == []
     assert set(summaries(findings, Status.PASS)) == {
+        "libibverbs loads",
         "4 of 8 ports active",
         "4 x 400 Gb/s",
         "4 devices opened",

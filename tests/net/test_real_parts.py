@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from envdoctor.api import Interfaces, NcclSettings, nccl_interfaces
-from envdoctor.testing import load_snapshot
+from envdoctor.model.codec import structure
 from tests.support.cli import ENVDOCTOR, clean_env
 from tests.support.rdma import Node
 
@@ -58,8 +58,13 @@ def test_the_real_nccl_picks_the_interface_that_is_predicted(tmp_path):
 
     assert done.returncode == 0, done.stderr
     for number, conf in enumerate(CONFS):
-        snapshot, log = load_snapshot(tmp_path / f"{number}.conf.json"), (tmp_path / f"{number}.conf.log").read_text()
-        predicted = nccl_interfaces(snapshot.get(Interfaces), snapshot.get(NcclSettings))[:1]
+        facts, log = (
+            json.loads((tmp_path / f"{number}.conf.json").read_text())["facts"],
+            (tmp_path / f"{number}.conf.log").read_text(),
+        )
+        predicted = nccl_interfaces(*(structure(facts[kind.key], kind, conf) for kind in (Interfaces, NcclSettings)))[
+            :1
+        ]
         picked = re.findall(r"Bootstrap ?: Using ([^:]+):([^<%]+)", log)
         assert picked == [(one.name, one.address) for one in predicted], conf
         assert picked or "no socket interface found" in log
