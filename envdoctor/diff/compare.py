@@ -30,7 +30,7 @@ def compare(
     rows = stack.stack_rows(old, new)
     changes = sorted(
         _changes(rows, old, new),
-        key=lambda change: (list(Risk).index(change.risk), change.ordinary, list(Kind).index(change.kind)),
+        key=lambda change: (list(Risk).index(change.risk), change.ordinary),
     )
     gpus = traits.GPUS.of(old), traits.GPUS.of(new)
     if any(gpus):
@@ -60,17 +60,18 @@ def compare(
 
 
 def _changes(rows: list[StackRow], before: Side, after: Side) -> Iterator[Change]:
+    """Causes before their effects, which is the order within one level of risk."""
     components = list(stack.component_changes(rows, before, after))
     told = {change.name for change in components}
     wheels = list(packages.package_changes(before, after, told))
-    yield from components
-    yield from stack.floor_changes(rows)
     yield from libraries.torch_changes(before, after, told)
-    yield from libraries.architecture_changes(before, after)
+    yield from components
     yield from libraries.library_changes(before, after, told | {change.name for change in wheels})
+    yield from stack.floor_changes(rows)
+    yield from libraries.architecture_changes(before, after)
     yield from libraries.plugin_changes(before, after)
-    yield from settings.setting_changes(before, after)
     yield from traits.trait_changes(before, after)
+    yield from settings.setting_changes(before, after)
     yield from wheels
     yield from packages.system_package_changes(before, after)
 

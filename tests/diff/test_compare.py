@@ -56,9 +56,11 @@ def test_an_upgraded_wheel_is_one_change_with_its_package_folded():
 
 
 def test_the_same_version_in_another_build():
-    [change] = compare(image(built_with_cuda="13.0"), image(built_with_cuda="12.9", build_id="0b" * 20)).changes
+    old = image(built_with_cuda="13.0", architectures=("sm_90", "sm_110"))
+    change, effect = compare(old, image(built_with_cuda="12.9", build_id="0b" * 20, architectures=("sm_90",))).changes
 
     assert (change.name, change.risk) == ("libnccl.so.2", Risk.HIGH)
+    assert effect.name == "nccl architectures"
     assert change.before == "2.28.9 (for CUDA 13.0, build 0a0a0a0a0a0a)"
     assert change.after == "2.28.9 (for CUDA 12.9, build 0b0b0b0b0b0b)"
 
