@@ -9,6 +9,8 @@ from envdoctor.model.codec import snapshot_to_json
 from envdoctor.report.page import Page
 from tests.support.cli import envdoctor
 from tests.support.diffs import image, with_packages
+from tests.support.elf import library
+from tests.support.images import write_tree
 from tests.support.listings import COLLECT_ENV, PAIRS, PIP_LIST, SMI
 from tests.support.schemas import validate
 
@@ -54,6 +56,17 @@ def test_markdown_goes_to_a_file(diff, tmp_path):
 
     assert (result.code, result.out) == (1, "")
     assert "| high | torch | 2.5.0a0+git2222222 | 2.5.0a0+git4444444 |" in (tmp_path / "report.md").read_text()
+
+
+def test_two_root_folders_that_differ_only_in_the_nccl_file(tmp_path):
+    for version in ("2.28.9", "2.27.7"):
+        source = f'const char banner[] = "NCCL version {version}+cuda13.0"; int ncclGetVersion(void) {{ return 0; }}'
+        library(tmp_path / version / "usr/lib/libnccl.so.2", source, flags=["-nostdlib"])
+        write_tree(tmp_path / version, {"etc/os-release": 'PRETTY_NAME="Test"\n'})
+
+    [change] = envdoctor("diff", tmp_path / "2.28.9", tmp_path / "2.27.7", "--format", "json").json["changes"]
+
+    assert [change[key] for key in ("name", "before", "after", "risk")] == ["nccl", "2.28.9", "2.27.7", "high"]
 
 
 def test_stored_snapshots(diff):

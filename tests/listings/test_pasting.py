@@ -89,8 +89,8 @@ def test_several_programs_in_one_file():
         (PAIRS + PAIRS.replace("git2222222", "git3333333"), "torch is 2.5.0a0"),
         ("", "is empty"),
         ("Step 1\nPython 3.10\nUbuntu 22.04\n", "holds no listing"),
-        ("x" * (MOST_CHARACTERS + 1), "over the limit of 2 MiB"),
-        ("\n" * 100_001, "over the limit of 100,000 lines"),
+        ("x" * (MOST_CHARACTERS + 1), "over the limit of 1 MiB"),
+        ("\n" * 50_001, "over the limit of 50,000 lines"),
     ],
     ids=range(8),
 )

@@ -16,7 +16,7 @@ from envdoctor.util.errors import InputError
 from envdoctor.util.secrets import is_secret_name, redact
 from envdoctor.util.text import size
 
-MOST_CHARACTERS = 2 << 20
+MOST_CHARACTERS = 1 << 20
 
 #: The variables of vLLM's report that a snapshot of a machine has too, and those of the libraries on top of torch.
 _KEPT = re.compile(

@@ -32,7 +32,7 @@ _HEADING = re.compile(
     r"(?:Package|(?:# ?)?Name) Version(?: (?:Editable project location|Location|Build|Channel|Installer))*", re.I
 )
 #: A build string is a number, a word with a number in it, or the name of a variant.
-_BUILD = r"(?P<build>[\w.+]*\d[\w.+]*|cpu|cuda|mkl|openblas|main|default|gnu|llvm|<pip>|<develop>)"
+_BUILD = r"(?P<build>[a-z_.+]*\d[\w.+]*|cpu|cuda|mkl|openblas|main|default|gnu|llvm|<pip>|<develop>)"
 _ROWS = [
     (Program.ROWS, _pattern(r"NAME \(?VERSION\)?(?: (?:/|[a-z]:\\).*)?")),
     (Program.CONDA, _pattern(rf"NAME VERSION {_BUILD}(?: \[\w+\])?(?: [\w<][\w:/.<>@-]*)?")),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from envdoctor.util.errors import InputError
 from envdoctor.util.text import strip_colours
 
-MOST_LINES = 100_000
+MOST_LINES = 50_000
 
 _MARGIN = re.compile(
     r"""(?: \s | [>•] | [-*+](?=\s)                    # indentation, quoting and bullets
