@@ -76,8 +76,6 @@ _GPU_CONCERNS = {
         "Use a release of the image whose notes list this GPU's architecture.",
     ),
 }
-#: Wheels that install the same file names for every CUDA major.
-_OVERWRITING = ("nvidia-nccl", "nvidia-cudnn", "nvidia-cusparselt", "nvidia-nvshmem")
 
 
 def _said(listing: Listing, concern: Concern) -> list[str]:
@@ -92,7 +90,7 @@ def versions(listing: Listing) -> Iterator[Outcome]:
     `envdoctor check` in the container or on its image.
     """
     found = [
-        f"{name} {component.version}" + ("" if name in listing.versions else " (the machine's)")
+        f"{name} {component.version}" + ("" if name in (*listing.versions, "system-cudnn") else " (the machine's)")
         for name, component in listing.components().items()
     ]
     found += [f"{listing.product or 'NGC'} release {listing.release}"] if listing.release else []
@@ -206,54 +204,3 @@ def cuda_available(listing: Listing, torch: Torch | None) -> Iterator[Outcome]:
         else:
             summary = f"{built}, but no NVIDIA driver was found and CUDA is not available."
             yield fail(summary, evidence=evidence, fix=_GIVE_GPUS, action=Action.FIX_LAUNCH)
-
-
-def _cuda_major(package: Package) -> int | None:
-    """From a name such as `nvidia-nccl-cu12`, `cumm-cu113` or `cupy-cuda12x`, or a version such as `0.19.0+cu121`."""
-    in_name = re.search(r"-cu(?:da)?(1\d)[\dx]?(?:-|$)", package.name)
-    match = in_name or re.search(r"\+(?:.*[.\d])?cu(1\d)", package.version)
-    return int(match[1]) if match else None
-
-
-@check("listing.cuda-majors", Category.LIBRARY, after=["torch.build"])
-def cuda_majors(listing: Listing, packages: Packages) -> Iterator[Outcome]:
-    """The packages are built for one major version of CUDA.
-
-    NVIDIA's wheels of NCCL and cuDNN have the same file names for every major, so the one installed last overwrites
-    the other. An extension for another major needs that major's libraries, and torchvision and torchaudio refuse to
-    import beside such a torch. Other libraries of two majors have different names and do no harm.
-    """
-    majors = {package: major for package in packages.installed if (major := _cuda_major(package))}
-    cuda = listing.versions.get("cuda")
-    if not majors or (not cuda and len(set(majors.values())) == 1):
-        yield _NOT_SHOWN
-        return
-    main = numbers(cuda)[0] if cuda else max(majors.values())
-    strays = [package for package, major in majors.items() if major != main]
-    stems = {re.sub(r"-cu\d+$", "", package.name) for package in majors if package not in strays}
-    clashing = [one for one in strays if re.sub(r"-cu\d+$", "", one.name) in stems.intersection(_OVERWRITING)]
-    extensions = [package for package in strays if not package.name.startswith("nvidia-")]
-    evidence = [f"{package.name} {package.version}  (CUDA {majors[package]})" for package in strays]
-    if clashing:
-        own = [package for package in majors if package.name in {f"{one.name[:-2]}{main}" for one in clashing}]
-        pins = [f"{package.name}=={package.version}" for package in own]
-        yield warn(
-            f"{listed(one.name for one in (*clashing, *own))} install the same files for different CUDA majors, and"
-            " the last one installed wins.",
-            evidence=evidence,
-            fix=command("pip", "uninstall", "-y", *(package.name for package in clashing))
-            + "\n"
-            + command("pip", "install", "--force-reinstall", "--no-deps", *pins),
-        )
-    if extensions:
-        refuses = cuda and any(package.name in ("torchvision", "torchaudio") for package in extensions)
-        names = listed(f"{package.name} {package.version}" for package in extensions)
-        yield (fail if refuses else warn)(
-            f"{names} {'is' if len(extensions) == 1 else 'are'} built for CUDA {majors[extensions[0]]}, among"
-            f" packages for CUDA {cuda or main}.",
-            evidence=evidence,
-            fix=f"Install the build of {listed(package.name for package in extensions)} for CUDA {main}.",
-        )
-    if strays and not clashing and not extensions:
-        summary = f"Libraries of another CUDA lie beside those of CUDA {main}; their names differ, so both can stay."
-        yield info(summary, evidence=evidence)

@@ -103,11 +103,15 @@ def test_a_cpu_build_explains_why_cuda_is_not_available():
         (PIP_LIST + "cupy-cuda11x 13.3.0\n", "cupy-cuda11x 13.3.0 is built for CUDA 11"),
         (PIP_LIST + "nvidia-nccl-cu11 2.21.5\n", "install the same files"),
         (COLLECT_ENV.replace("torch==2.6.0", "torch==2.1.2"), "2.6.0+cu124 was imported, but pip lists 2.1.2"),
+        (PIP_LIST + "torchvision 0.15.2\n", "torchvision 0.15.2 is made for torch 2.0"),
+        (PIP_LIST + "torchaudio 0.13.1\n", "torchaudio 0.13.1 is made for torch 1.13"),
+        (PIP_LIST + "torchvision 0.20.1+cpu\n", "is a CPU build"),
+        ("torch==2.13.0\ntorchvision==0.29.1", "made for torch 2.14"),
         (NO_IMPORT, "no torch"),
         (BANNER + "NOTE: The SHMEM allocation limit is set to the default of 64MB.", "64 MB"),
         (COLLECT_ENV + "Failed to initialize NVML: Unknown Error", "says that CUDA works"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_a_risk_warns(text, words):
     [finding] = [finding for finding in alarms(text) if finding.topic == "listing"]
@@ -126,7 +130,16 @@ def test_the_fix_for_two_nccl_wheels_puts_the_right_files_back():
 
 
 @pytest.mark.parametrize(
-    "text", [PIP_LIST + "nvidia-cublas-cu11 11.11.3.6\n", SMI.replace("N/A   33C", "ERR!  33C")], ids=["cublas", "fan"]
+    "text",
+    [
+        PIP_LIST + "nvidia-cublas-cu11 11.11.3.6\n",
+        SMI.replace("N/A   33C", "ERR!  33C"),
+        COLLECT_ENV.replace("[pip3] nvidia-cudnn-cu12==9.1.0.70", "[pip3] transformer_engine==1.13.0"),
+        "torch==2.15.0\ntorchvision==0.29.1\ntorchaudio==2.11.0",
+        "torch==1.7.1\ntorchvision==0.8.2\ntorchaudio==0.7.2",
+        "torch==2.5.0a0+git57d05f2\ntorchvision==0.19.0a0+d23a6e1",
+    ],
+    ids=range(6),
 )
 def test_what_only_looks_wrong_raises_no_alarm(text):
     assert alarms(text) == []

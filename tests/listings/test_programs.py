@@ -33,6 +33,7 @@ def test_collect_env_gives_the_job_s_own_cuda_and_cudnn_not_the_machine_s():
         "torch": "2.6.0+cu124",
         "cuda": "12.4",
         "cudnn": "9.1.0.70",
+        "system-cudnn": "8.9.6",
         "nccl": "2.21.5",
         "driver": "550.90.07",
     }
@@ -46,11 +47,13 @@ def test_collect_env_gives_the_job_s_own_cuda_and_cudnn_not_the_machine_s():
     assert listing.cpu == "AMD EPYC 7763 64-Core Processor"
 
 
-def test_the_machine_s_cudnn_stands_in_with_its_path_unless_there_are_several():
+def test_the_machine_s_cudnn_counts_only_for_a_torch_that_may_load_it():
     no_wheel = COLLECT_ENV.replace("[pip3] nvidia-cudnn-cu12==9.1.0.70\n", "")
+    from_source = no_wheel.replace("2.6.0+cu124", "2.6.0a0+git1a2b3c4")
 
-    assert read(no_wheel).components()["cudnn"].path == "/usr/lib/x86_64-linux-gnu/libcudnn.so.8.9.6"
-    assert "cudnn" not in versions(no_wheel + "/usr/local/cuda/lib64/libcudnn.so.9.3.0\n")
+    assert "cudnn" not in versions(no_wheel)
+    assert read(from_source).components()["cudnn"].path == "/usr/lib/x86_64-linux-gnu/libcudnn.so.8.9.6"
+    assert "cudnn" not in versions(from_source + "/usr/local/cuda/lib64/libcudnn.so.9.3.0\n")
 
 
 def test_vllm_s_report_gives_its_settings_but_not_the_base_image_s_nccl():

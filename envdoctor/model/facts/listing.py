@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from envdoctor.model.fact import Component, Fact
 from envdoctor.model.finding import Word
+from envdoctor.model.versions import numbers
 
 __all__ = ["Complaint", "Concern", "ListedTorch", "Listing"]
 
@@ -75,5 +76,8 @@ class Listing(Fact, key="listing"):
         if "torch" not in known and (cuda := self.toolkit or self.driver_cuda):
             known.setdefault("cuda", Component(cuda))
         if self.system_cudnn:
-            known.setdefault("cudnn", self.system_cudnn)
+            torch = self.versions.get("torch", "")
+            # A release of torch 2 loads cuDNN from a wheel, even where the listing is too short to name it.
+            has_own = "cudnn" in known or (numbers(torch) >= (2,) and "a0" not in torch)
+            known["system-cudnn" if has_own else "cudnn"] = self.system_cudnn
         return known

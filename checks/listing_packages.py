@@ -1,0 +1,100 @@
+"""Packages in a pasted listing that do not belong together, as far as their names and versions show."""
+
+import re
+from collections.abc import Iterator
+
+from envdoctor.api import Category, Listing, Outcome, Package, Packages, check, command, fail, info, listed, numbers, skip, warn
+
+_NOT_SHOWN = skip("Not examined: this listing does not tell.")
+#: Wheels that install the same file names for every CUDA major.
+_OVERWRITING = ("nvidia-nccl", "nvidia-cudnn", "nvidia-cusparselt", "nvidia-nvshmem")
+#: From these releases on, a companion also takes later releases of torch.
+_STABLE_ABI = {"torchvision": (0, 29, 1), "torchaudio": (2, 11)}
+
+
+def _cuda_major(package: Package) -> int | None:
+    """From a name such as `nvidia-nccl-cu12`, `cumm-cu113` or `cupy-cuda12x`, or a version such as `0.19.0+cu121`."""
+    in_name = re.search(r"-cu(?:da)?(1\d)[\dx]?(?:-|$)", package.name)
+    match = in_name or re.search(r"\+(?:.*[.\d])?cu(1\d)", package.version)
+    return int(match[1]) if match else None
+
+
+@check("listing.cuda-majors", Category.LIBRARY, after=["torch.build"])
+def cuda_majors(listing: Listing, packages: Packages) -> Iterator[Outcome]:
+    """The packages are built for one major version of CUDA.
+
+    NVIDIA's wheels of NCCL and cuDNN have the same file names for every major, so the one installed last overwrites
+    the other. An extension for another major needs that major's libraries, and torchvision and torchaudio refuse to
+    import beside such a torch. Other libraries of two majors have different names and do no harm.
+    """
+    majors = {package: major for package in packages.installed if (major := _cuda_major(package))}
+    cuda = listing.versions.get("cuda")
+    if not majors or (not cuda and len(set(majors.values())) == 1):
+        yield _NOT_SHOWN
+        return
+    main = numbers(cuda)[0] if cuda else max(majors.values())
+    strays = [package for package, major in majors.items() if major != main]
+    stems = {re.sub(r"-cu\d+$", "", package.name) for package in majors if package not in strays}
+    clashing = [one for one in strays if re.sub(r"-cu\d+$", "", one.name) in stems.intersection(_OVERWRITING)]
+    extensions = [package for package in strays if not package.name.startswith("nvidia-")]
+    evidence = [f"{package.name} {package.version}  (CUDA {majors[package]})" for package in strays]
+    if clashing:
+        own = [package for package in majors if package.name in {f"{one.name[:-2]}{main}" for one in clashing}]
+        pins = [f"{package.name}=={package.version}" for package in own]
+        yield warn(
+            f"{listed(one.name for one in (*clashing, *own))} install the same files for different CUDA majors, and"
+            " the last one installed wins.",
+            evidence=evidence,
+            fix=command("pip", "uninstall", "-y", *(package.name for package in clashing))
+            + "\n"
+            + command("pip", "install", "--force-reinstall", "--no-deps", *pins),
+        )
+    if extensions:
+        refuses = cuda and any(package.name in ("torchvision", "torchaudio") for package in extensions)
+        names = listed(f"{package.name} {package.version}" for package in extensions)
+        yield (fail if refuses else warn)(
+            f"{names} {'is' if len(extensions) == 1 else 'are'} built for CUDA {majors[extensions[0]]}, among"
+            f" packages for CUDA {cuda or main}.",
+            evidence=evidence,
+            fix=f"Install the build of {listed(package.name for package in extensions)} for CUDA {main}.",
+        )
+    if strays and not clashing and not extensions:
+        summary = f"Libraries of another CUDA lie beside those of CUDA {main}; their names differ, so both can stay."
+        yield info(summary, evidence=evidence)
+
+
+def _torch_for(package: Package) -> tuple[int, int] | None:
+    """The torch that a release of torchvision or torchaudio came out with."""
+    major, minor, *_ = (*numbers(package.version), 0, 0)
+    if package.name == "torchaudio":
+        return (major, minor) if major else (1, minor) if minor >= 7 else None
+    return None if major or minor < 5 else (2, minor - 15) if minor >= 15 else (1, minor - 1)
+
+
+def _is_release(version: str) -> bool:
+    return bool(re.fullmatch(r"[\d.]+(\+\w+)?", version))
+
+
+@check("listing.companions", Category.LIBRARY, after=["torch.build", "listing.cuda-majors"])
+def companions(listing: Listing, packages: Packages) -> Iterator[Outcome]:
+    """torchvision and torchaudio are the releases made for this torch.
+
+    Each is compiled against one release of torch. Beside another, it fails at import with an undefined symbol or
+    "operator torchvision::nms does not exist". Nightlies and conda's packages, whose solver holds the pins, are left out.
+    """
+    torch = listing.versions.get("torch", "")
+    wheels = [one for one in packages.matching("torch(vision|audio)") if one.installer != "conda"]
+    judged = [(one, wanted) for one in wheels if _is_release(one.version) and (wanted := _torch_for(one))]
+    if not judged or not _is_release(torch):
+        yield _NOT_SHOWN
+        return
+    have = numbers(torch)[:2]
+    for package, wanted in judged:
+        fix = f"Install {package.name} in one command with torch=={torch}, from the same index, so that pip matches them."
+        takes_later = numbers(package.version) >= _STABLE_ABI[package.name]
+        if have < wanted or (have > wanted and not takes_later):
+            summary = f"{package.name} {package.version} is made for torch {wanted[0]}.{wanted[1]}, not for {torch}."
+            yield warn(summary, fix=fix, subject=package.name)
+        elif package.version.endswith("+cpu") and "cuda" in listing.versions:
+            summary = f"{package.name} {package.version} is a CPU build: its operators fail on CUDA tensors."
+            yield warn(summary, fix=fix, subject=package.name)
