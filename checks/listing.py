@@ -1,6 +1,5 @@
 """Problems that show in a pasted listing, where nothing can be run or read."""
 
-import re
 from collections.abc import Iterator
 
 from envdoctor.api import (
@@ -9,8 +8,6 @@ from envdoctor.api import (
     Concern,
     Listing,
     Outcome,
-    Package,
-    Packages,
     Torch,
     check,
     command,
@@ -18,7 +15,6 @@ from envdoctor.api import (
     fail,
     info,
     listed,
-    numbers,
     ok,
     skip,
     warn,

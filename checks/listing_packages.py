@@ -3,7 +3,21 @@
 import re
 from collections.abc import Iterator
 
-from envdoctor.api import Category, Listing, Outcome, Package, Packages, check, command, fail, info, listed, numbers, skip, warn
+from envdoctor.api import (
+    Category,
+    Listing,
+    Outcome,
+    Package,
+    Packages,
+    check,
+    command,
+    fail,
+    info,
+    listed,
+    numbers,
+    skip,
+    warn,
+)
 
 _NOT_SHOWN = skip("Not examined: this listing does not tell.")
 #: Wheels that install the same file names for every CUDA major.
@@ -80,7 +94,7 @@ def companions(listing: Listing, packages: Packages) -> Iterator[Outcome]:
     """torchvision and torchaudio are the releases made for this torch.
 
     Each is compiled against one release of torch. Beside another, it fails at import with an undefined symbol or
-    "operator torchvision::nms does not exist". Nightlies and conda's packages, whose solver holds the pins, are left out.
+    "operator torchvision::nms does not exist". Nightlies and conda's packages are left out.
     """
     torch = listing.versions.get("torch", "")
     wheels = [one for one in packages.matching("torch(vision|audio)") if one.installer != "conda"]
@@ -90,7 +104,9 @@ def companions(listing: Listing, packages: Packages) -> Iterator[Outcome]:
         return
     have = numbers(torch)[:2]
     for package, wanted in judged:
-        fix = f"Install {package.name} in one command with torch=={torch}, from the same index, so that pip matches them."
+        fix = (
+            f"Install {package.name} in one command with torch=={torch}, from the same index, so that pip matches them."
+        )
         takes_later = numbers(package.version) >= _STABLE_ABI[package.name]
         if have < wanted or (have > wanted and not takes_later):
             summary = f"{package.name} {package.version} is made for torch {wanted[0]}.{wanted[1]}, not for {torch}."

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from envdoctor.diff import findings, libraries, packages, settings, stack, traits
-from envdoctor.diff.model import Change, Diff, Kind, Likeness, Origin, Risk, StackRow
+from envdoctor.diff.model import Change, Diff, Likeness, Origin, Risk, StackRow
 from envdoctor.diff.side import Side
 from envdoctor.model.facts import Environment, Libraries, NcclPlugins, Nvml, Packages, Rdma, System, SystemPackages
 from envdoctor.model.finding import Finding
