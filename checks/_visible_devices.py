@@ -62,8 +62,8 @@ def _named_by(entry: str, gpus: Sequence[Gpu]) -> int | str | None:
         return index if 0 <= index < len(gpus) else None
     if entry.startswith("MIG-"):  # NVML's list has whole GPUs only
         return entry if any(gpu.mig for gpu in gpus) else None
-    matches = [gpu.index for gpu in gpus if entry.startswith("GPU-") and (gpu.uuid or "").startswith(entry)]
-    return matches[0] if len(matches) == 1 else None
+    matches = [gpu.index for gpu in gpus if (gpu.uuid or "").lower().startswith(entry.lower())]
+    return matches[0] if len(matches) == 1 and re.match("GPU-.", entry) else None
 
 
 def _why_not(entry: str, gpus: Sequence[Gpu]) -> str:

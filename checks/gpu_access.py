@@ -78,10 +78,9 @@ def whole_selection(cuda: CudaDriver, environment: Environment, nvml: Nvml) -> I
     chosen = selection(value, nvml.gpus)
     if not cuda.devices or not nvml.gpus:
         yield skip("Not examined: no GPU is usable.")
-    elif value and chosen.flaw:
-        summary = (
-            f"{_setting(value)} gives the job only {count(len(cuda.devices), 'GPU')}: {shorten(chosen.flaw, 160)}."
-        )
+    elif value and (chosen.flaw or (len(chosen.meant) > len(cuda.devices) and "MIG-" not in value)):
+        flaw = shorten(chosen.flaw or "it mixes indices and UUIDs", 160)
+        summary = f"{_setting(value)} gives the job only {count(len(cuda.devices), 'GPU')}: {flaw}."
         yield warn(summary, evidence=_present(nvml), fix=_mended(value, nvml))
 
 

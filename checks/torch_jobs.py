@@ -137,9 +137,7 @@ def convolution(run: TorchRun) -> Iterator[Outcome]:
 
     cuDNN opens its engines at first use, so a missing or foreign one does not show at import.
     """
-    seen = run.observed.get("cudnn")
-    passed = f"{seen.version}, convolution correct" if seen and seen.version else "convolution correct"
-    yield from _job(run, "cudnn.convolution", "cuDNN's convolution", _reinstall("cuDNN"), passed)
+    yield from _job(run, "cudnn.convolution", "cuDNN's convolution", _reinstall("cuDNN"), "convolution correct")
 
 
 @check("cudnn.attention", Category.LIBRARY, after=["cudnn.convolution", "torch.nvrtc"])

@@ -145,11 +145,13 @@ def test_an_exclusive_gpu_is_usable_unless_another_process_holds_it(node, driver
         ('"0,1"', 2, "gpu.visible", "neither an index nor a UUID", 2),
         ("0,1,1", 4, "gpu.visible", "GPU 1 twice", 2),
         (uuid(5), 2, "gpu.visible", "does not pick out one", 2),
+        ("GPU-", 1, "gpu.visible", "does not pick out one", 1),
         ("GPU-a", 2, "gpu.visible", "does not pick out one", 2),
         ("MIG-1234", 2, "gpu.visible", "MIG is off", 2),
         ("$(reboot)", 2, "gpu.visible", "neither an index nor a UUID", 2),
         ("0,1,2,3", 2, "gpu.selection", "the GPUs are 0 to 1", 2),
         ("0,2,-1,1", 4, "gpu.selection", "-1 ends the list", 3),
+        (f"0,{uuid(1)}", 2, "gpu.selection", "mixes", 2),
         ("0 1", 4, "gpu.selection", "commas", 2),
         ("1-3", 4, "gpu.selection", "commas", 3),
     ],
@@ -163,7 +165,7 @@ def test_a_wrong_list_of_devices_is_named_and_the_fix_works(node, value, gpus, i
     assert (mended.alarms(), len(mended.cuda.devices)) == ([], after)
 
 
-@pytest.mark.parametrize("value", ["2,0", "2, 0,", "2,0,-1", f"{uuid(2)},GPU-a0"])
+@pytest.mark.parametrize("value", ["2,0", "2, 0,", "2,0,-1", f"{uuid(2)},GPU-A0"])
 def test_a_good_list_of_devices_raises_no_alarm(node, value):
     examined = node(gpus=4, CUDA_VISIBLE_DEVICES=value)
 

@@ -14,7 +14,7 @@ _SIZE, _BLOCK = 1024, 256
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _multiply(x: Any, y: Any, out: Any, BLOCK: tl.constexpr) -> None:
+def _multiply(x, y, out, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]  # Triton compiles annotations too
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + at, tl.load(x + at) * tl.load(y + at))
 

@@ -63,9 +63,9 @@ static int named_by(const char *entry, const int *gpus, int count) {
     long position = strtol(entry, &end, 10);
     if (end != entry) return position >= 0 && position < count ? gpus[position] : NO_GPU;
     int found = NO_GPU, matches = 0;
-    for (int at = 0; at < count && !strncmp(entry, "GPU-", 4); at++) {
+    for (int at = 0; at < count && !strncmp(entry, "GPU-", 4) && entry[4]; at++) {
         standin_uuid(gpus[at], uuid, sizeof uuid);
-        if (!strncmp(uuid, entry, strcspn(entry, ","))) found = gpus[at], matches++;
+        if (!strncasecmp(uuid, entry, strcspn(entry, ","))) found = gpus[at], matches++;
     }
     return matches == 1 ? found : NO_GPU;
 }
@@ -79,7 +79,8 @@ int cuInit(unsigned flags) {
         for (int at = 0; at < seen; at++)
             if (visible[at] == gpu) return CUDA_ERROR_INVALID_DEVICE;
         visible[seen++] = gpu;
-        entry = strchr(entry, ',') ? strchr(entry, ',') + 1 : NULL;
+        const char *comma = strchr(entry, ',');
+        entry = comma && (comma[1] == 'G') == (entry[0] == 'G') ? comma + 1 : NULL; /* all indices, or all UUIDs */
     }
     visible_count = seen;
     return seen ? 0 : CUDA_ERROR_NO_DEVICE;
