@@ -78,7 +78,7 @@ class Stream:
 
 
 def is_tar(head: bytes) -> bool:
-    return head.startswith(b"ustar", 257)
+    return head.startswith((b"ustar\0", b"ustar  \0"), 257)
 
 
 def members(source: Source) -> Iterator[Member]:

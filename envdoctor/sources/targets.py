@@ -21,6 +21,7 @@ from envdoctor.sources.root_environment import root_target
 from envdoctor.sources.squashed import Squashed
 from envdoctor.util.errors import InputError, did_you_mean
 from envdoctor.util.progress import Progress
+from envdoctor.util.shell import command
 from envdoctor.util.text import size
 
 if TYPE_CHECKING:
@@ -50,13 +51,12 @@ def _open(spec: str, request: Request, progress: Progress, stack: ExitStack) -> 
     if os.path.isdir(path):
         if _holds_images(path):
             return _layered(spec, request, progress, stack).from_folder(path, name)
-        os.listdir(path)  # one that may not be read would pass for an empty image
-        return root_target(spec, Folder(path))
+        return root_target(spec, _root_folder(path, request.python))
 
-    file = stack.enter_context(open(0 if path == "-" else path, "rb", closefd=path != "-"))  # noqa: SIM115
+    file = stack.enter_context(open(0 if path == "-" else path, "rb", buffering=0, closefd=path != "-"))  # noqa: SIM115
     status = os.fstat(file.fileno())
     window = Window(file.fileno(), 0, status.st_size) if stat.S_ISREG(status.st_mode) else None
-    head, chunks = peek(iter(partial(file.read1, CHUNK), b""), tar.BLOCK)
+    head, chunks = peek(iter(partial(file.read, CHUNK), b""), tar.BLOCK)
     if tar.is_tar(head) or is_compressed(head):
         layered = _layered(spec, request, progress, stack)
         return layered.from_file(window, name) if window else layered.from_pipe(chunks)
@@ -75,6 +75,17 @@ def _layered(spec: str, request: Request, progress: Progress, stack: ExitStack) 
     from envdoctor.sources.image.opener import Opener
 
     return Opener(spec, request, progress, stack)
+
+
+def _root_folder(path: str, python: str | None) -> Folder:
+    """Any other folder would pass for an image with nothing wrong in it."""
+    names, folder = set(os.listdir(path)), Folder(path)
+    if names & {"pyvenv.cfg", "conda-meta"} and "usr" not in names:
+        advice = command("--python", os.path.join(path, "bin/python"))
+        raise InputError(f"{path} is a Python environment, not an image. To examine it, name no TARGET, but: {advice}")
+    if not names & {"bin", "etc", "lib", "opt", "usr"} and not (python and folder.is_file(python)):
+        raise InputError(f"{path} is neither an OCI layout nor a root folder: it has no bin, etc, lib, opt or usr.")
+    return folder
 
 
 def _path_in(spec: str) -> tuple[str | None, str | None]:
@@ -128,7 +139,7 @@ def _text(chunks: Iterable[bytes]) -> str:
 
 
 def _from_text(text: str, name: str) -> Snapshot:
-    if re.match(r'\s*\{\s*("|\}|$)', text):
+    if re.match(r'\s*\{\s*"', text) and ('"schema"' in text or '"facts"' in text):
         return snapshot_from_json(text, name)
     from envdoctor.sources.listing import read_listing
 

@@ -64,7 +64,11 @@ def test_one_changed_byte_is_found(tmp_path, form, cached, old, new):
         if not isinstance(value, Link):
             entries[name] = (value.encode() if isinstance(value, str) else value).replace(old, new)
 
-    assert "is corrupt: data that should have the digest sha256:" in refusal(save(tmp_path, entries, form))
+    with (
+        pytest.raises(InputError, match="is corrupt: data that should have the digest"),
+        opened(save(tmp_path, entries, form)),
+    ):
+        pass
 
 
 @pytest.mark.parametrize("form", ["tar", "tar.gz"])
@@ -191,3 +195,9 @@ def test_any_document_is_read_or_refused(tmp_path_factory, where, document):
         assert files(layout.folder) == {}
     except InputError as error:
         assert str(layout.folder) in str(error)
+
+
+def test_damage_in_the_archives_own_compression_is_not_taken_for_a_cut(tmp_path):
+    archive = tar(docker_save({"large": bytes(3 << 20)})[1])
+    image = write_tree(tmp_path, {"image": gzip.compress(archive[: 2 << 20]) + b"junk" * 9}) / "image"
+    assert "holds damaged gzip data" in refusal(image)

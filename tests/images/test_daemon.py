@@ -75,4 +75,4 @@ def test_a_daemon_that_dies_while_it_exports(daemon):
 
 def test_a_corrupt_export(daemon):
     daemon.archive = daemon.archive.replace(b"ID=daemon", b"ID=broken")
-    assert "layer 1 of 2, is corrupt" in refusal(daemon.image)
+    assert "has a layer, 0/layer.tar, that is corrupt" in refusal(daemon.image)

@@ -49,7 +49,7 @@ def test_no_link_leads_out_of_the_image(tmp_path):
     links = {"absolute": Link(str(outside)), "relative": Link("../" * 20 + str(outside)), "loop": Link("loop")}
     layered = oci_folder(tmp_path / "image", links, {"absolute/planted": "x", "relative/.wh.secret": ""})
 
-    for image in (layered, write_tree(tmp_path / "root", links)):
+    for image in (layered, write_tree(tmp_path / "root", {"etc": FOLDER, **links})):
         with opened(image) as target:
             paths = ("/absolute/secret", "/relative/secret", "/../outside/secret", "/loop")
             assert [target.fs.read(path) for path in paths] == [None] * 4

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import socket
+import threading
 
 import pytest
 
@@ -241,3 +242,19 @@ def test_a_silent_registry_is_given_up(monkeypatch):
     monkeypatch.setattr(http, "TIMEOUTS", (0.1, 0.1))
     with socket.create_server(("127.0.0.1", 0)) as silent:
         assert "timed out" in refusal(f"docker://127.0.0.1:{silent.getsockname()[1]}/toy")
+
+
+def test_a_registry_that_hides_private_images_is_asked_for_its_challenge(registry, tmp_path):
+    registry.scheme, registry.login = "Basic", ("me", "hunter2")
+    write_tree(tmp_path, docker_config(registry.host, "hunter2"))
+    registry.fault = lambda it: it.path != "/v2/" and "Authorization" not in it.headers and (it.reply(404) or True)
+    assert files(registry.image) == FILES
+
+
+def test_layers_are_fetched_side_by_side(registry):
+    layers = [registry.layout.layer(tar({"etc/os-release": f"{number}"})) for number in range(3)]
+    registry.layout.tag(registry.layout.manifest(layers), "three")
+    meeting, digests = threading.Barrier(3, timeout=20), tuple(layer["digest"] for layer, _ in layers)
+    registry.fault = lambda request: request.path.endswith(digests) and meeting.wait() < 0
+
+    assert files(f"docker://{registry.host}/toy:three") == {"etc/os-release": b"2"}

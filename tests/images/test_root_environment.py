@@ -101,4 +101,4 @@ def test_any_script_ends_and_sets_only_names(script):
     ids=["doubling", "large", "doubling script", "nested"],
 )
 def test_limits(tmp_path, path, text, limit):
-    assert limit in refusal(write_tree(tmp_path / "root", {path: text}))
+    assert limit in refusal(write_tree(tmp_path / "root", {path: text, "bin/sh": ""}))

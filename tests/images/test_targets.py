@@ -51,6 +51,13 @@ def test_a_root_folder_with_a_manifest_of_its_own_is_a_root_folder(tmp_path):
     assert files(write_tree(tmp_path / "root", entries)) == entries
 
 
+def test_a_folder_that_is_no_image_does_not_pass_for_an_empty_one(tmp_path):
+    assert "neither an OCI layout nor a root folder" in refusal(write_tree(tmp_path / "logs", {"a.log": ""}))
+    venv = write_tree(tmp_path / "root/venv", {"pyvenv.cfg": "", "bin/python": ""})
+    assert refusal(venv).endswith(f"--python {venv}/bin/python")
+    assert "venv/pyvenv.cfg" in files(venv.parent, python="/venv/bin/python")
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [

@@ -107,7 +107,7 @@ class Registry:
         name = urlsplit(request.path).path.rpartition("/")[2]
         tags = {one["annotations"]["org.opencontainers.image.ref.name"]: one for one in self.layout.listed}
         descriptor = tags.get(name, {"digest": name})
-        if not self.layout.path(descriptor).exists():
+        if not self.layout.path(descriptor).is_file():
             return request.reply(404, {"errors": [{"message": "manifest unknown"}]})
         data = self.layout.path(descriptor).read_bytes()
         if ranges and (start := int(request.headers.get("Range", "bytes=0-")[6:-1])):

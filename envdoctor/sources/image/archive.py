@@ -80,7 +80,7 @@ def _layer(store: Store, path: str, digest: str | None, expected: int | None, di
         raise BadImage(f"is incomplete: it lacks the layer {path}")
     if expected and size != expected:
         raise BadImage(f"is {'cut short' if size < expected else 'corrupt'}: {path} has {size:,} of {expected:,} bytes")
-    return Layer(diff_id, partial(store.chunks, path), size, digest, local=store.seekable)
+    return store.layer(path, digest, diff_id)
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,12 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from envdoctor.sources.image.reference import Reference
+from envdoctor.util.clock import bounded
 from envdoctor.util.errors import InputError
 from envdoctor.util.files import read_text
 
+#: Seconds for a credential helper to answer.
+HELPER_TIMEOUT = 30
 _FILE_LIMIT = 1 << 20
 
 
@@ -63,7 +66,8 @@ def _docker_login(path: str, host: str) -> Login | None:
             warnings.simplefilter("ignore")  # of a helper that is not installed, which then raises
             config = docker.auth.load_config(path)
             helper = config.get_credential_store(host) if isinstance(config, docker.auth.AuthConfig) else None
-            found = {key.lower(): value for key, value in (config.resolve_authconfig(host) or {}).items()}
+            entry = bounded(lambda: config.resolve_authconfig(host), HELPER_TIMEOUT)
+            found = {key.lower(): value for key, value in (entry or {}).items()}
     except Exception as error:  # the SDK lets any error of a malformed file through, and its text may hold a secret
         culprit = (
             f"docker-credential-{helper}, named in {path}, failed or is missing" if helper else f"{path} is malformed"

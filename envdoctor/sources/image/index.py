@@ -76,7 +76,7 @@ class IndexWriter:
 
     def record(self, data: bytes) -> int:
         packed = zlib.compress(data, 1)
-        return self._file.append([_LENGTH.pack(len(packed)) + packed]).start
+        return self._file.append([_LENGTH.pack(len(packed)), packed]).start
 
     def elf(self, summary: Elf) -> int:
         return self.record(to_json(summary).encode())

@@ -1,12 +1,11 @@
 """Reads a layer once, in order, and keeps what the inventory will ask for."""
 
+import io
 import itertools
 import posixpath
-import queue
 import re
-import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from envdoctor.binary import elf, summary, tar
 from envdoctor.binary.blob import Blob, BytesBlob
@@ -16,6 +15,7 @@ from envdoctor.sources.filesystem import READ_BY_INVENTORY, READ_LIMIT
 from envdoctor.sources.image.index import Change, IndexWriter, LayerIndex
 from envdoctor.sources.image.oci import Layer, verified
 from envdoctor.sources.image.scratch import Scratch
+from envdoctor.sources.image.threads import read_ahead
 from envdoctor.util.progress import Advance, Progress
 from envdoctor.util.secrets import redact
 
@@ -26,42 +26,15 @@ LIBRARY_LIMIT, INDEX_LIMIT = 8 << 30, 1 << 30
 #: A larger library waits in a scratch file while it is summarized: its tables point forwards and backwards.
 _IN_MEMORY = 8 << 20
 
-_LOADABLE = re.compile(r"\.so(\.[\w.+-]+)?$|/python[\d.]*[a-z]?$")
+#: RPM's database is the one file that the inventory reads beyond the usual limit.
+_RPM_LIMIT = 128 << 20
+
+#: Summarized whatever they hold, beside all that is a shared object by its header.
+_LOADABLE = re.compile(r"\.so(\.[\w.+-]+)?$|/python[\d.]*[a-z]?$|bin/((ba|da)?sh|busybox|coreutils)$")
 _SETTINGS = re.compile(r"(direct_url\.json|\.conf|\.cfg)$")
 _METADATA = re.compile(r"(METADATA|PKG-INFO|requires\.txt|\.egg-info|\.pth)$")
 #: In metadata only addresses are redacted: `tiktoken==0.7` looks like a secret, and is a requirement.
 _URL = re.compile(r"://\S+")
-
-
-@contextmanager
-def read_ahead(chunks: Iterable[bytes]) -> Iterator[Iterator[bytes]]:
-    """Produce `chunks` in a thread of their own, so that decompression overlaps with all else."""
-    ready: queue.Queue[bytes | BaseException | None] = queue.Queue(16)
-    abandoned = threading.Event()
-
-    def produce() -> None:
-        try:
-            for chunk in chunks:
-                ready.put(chunk)
-                if abandoned.is_set():
-                    return
-            ready.put(None)
-        except BaseException as error:
-            ready.put(error)
-
-    def consume() -> Iterator[bytes]:
-        while (item := ready.get()) is not None:
-            if isinstance(item, BaseException):
-                raise item
-            yield item
-
-    threading.Thread(target=produce, daemon=True).start()
-    try:
-        yield consume()
-    finally:
-        abandoned.set()
-        with suppress(queue.Empty):
-            ready.get_nowait()  # the producer may be waiting for room
 
 
 def counted(chunks: Iterable[bytes], advance: Advance) -> Iterator[bytes]:
@@ -108,10 +81,10 @@ def index_layer(stream: tar.Stream) -> LayerIndex:
 def _keep(change: Change, stream: tar.Stream, writer: IndexWriter, scratch: Scratch) -> Change:
     """Store what the inventory may want of the file that `stream` is at."""
     path, size = change.path, change.size
-    # Installers such as uv hard-link a .pth file from their own cache, under which name it then comes first.
-    if READ_BY_INVENTORY.search(path) or (path.endswith(".pth") and size < 4096):
-        data = b"".join(stream.pieces(min(size, READ_LIMIT)))
-        change = change._replace(contents=writer.record(_without_secrets(path, data)))
+    if _is_read(path, size):
+        data = io.BytesIO()
+        data.writelines(stream.pieces(size))
+        change = change._replace(contents=writer.record(_without_secrets(path, data.getvalue())))
     elif _is_shared_object(head := stream.read(min(size, 18))) or _LOADABLE.search(path):
         if size > LIBRARY_LIMIT:
             raise BadImage(f"has a library over the limit of {LIBRARY_LIMIT >> 30} GiB: {path}")
@@ -126,6 +99,13 @@ def _keep(change: Change, stream: tar.Stream, writer: IndexWriter, scratch: Scra
     if writer.size > INDEX_LIMIT:
         raise BadImage(f"has more metadata than the limit of {INDEX_LIMIT >> 30} GiB")
     return change
+
+
+def _is_read(path: str, size: int) -> bool:
+    if READ_BY_INVENTORY.search(path):
+        return size <= (_RPM_LIMIT if "/rpm/" in path else READ_LIMIT)
+    # Installers such as uv hard-link a .pth file from their own cache, under which name it then comes first.
+    return path.endswith(".pth") and size < 4096
 
 
 def _is_shared_object(head: bytes) -> bool:

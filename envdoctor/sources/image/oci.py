@@ -60,7 +60,11 @@ def verified(chunks: Iterable[bytes], digest: str) -> Iterator[bytes]:
         hashed.update(chunk)
         yield chunk
     if (found := f"{hashed.name}:{hashed.hexdigest()}") != digest:
-        raise BadImage(f"is corrupt: data that should have the digest {digest} has {found}")
+        raise corrupt(digest, found)
+
+
+def corrupt(digest: str, found: str) -> BadImage:
+    return BadImage(f"is corrupt: data that should have the digest {digest} has {found}")
 
 
 def parse(chunks: Iterable[bytes], what: str) -> Any:

@@ -9,18 +9,20 @@ from envdoctor.binary.blob import Blob
 from envdoctor.binary.damage import BadImage
 from envdoctor.binary.elf import Symbols
 from envdoctor.binary.summary import Elf
-from envdoctor.sources.filesystem import READ_LIMIT, Entry, FileSystem
+from envdoctor.sources.filesystem import Entry, FileSystem
 from envdoctor.sources.image.cache import LayerCache
 from envdoctor.sources.image.index import LayerIndex
 from envdoctor.sources.image.indexing import LIBRARY_LIMIT, index_layer, unpacked, verify
 from envdoctor.sources.image.oci import Layer
 from envdoctor.sources.image.scratch import Scratch
+from envdoctor.sources.image.threads import for_each
 from envdoctor.sources.image.tree import File, Tree
 from envdoctor.sources.reading import reading
 from envdoctor.util.progress import Progress
 
 #: A local layer of up to this size is verified even when it is cached, as that takes no time to speak of.
 RECHECK_LIMIT = 64 << 20
+LAYERS_AT_ONCE = 3
 
 
 class Overlay(FileSystem):
@@ -30,25 +32,33 @@ class Overlay(FileSystem):
         super().__init__()
         self._name, self._layers, self._progress = name, layers, progress
         self._tree = Tree()
-        self._indexes: list[LayerIndex] = []
+        self._indexes: dict[str, LayerIndex] = {}
         self._fetched: dict[File, Scratch] = {}
-        for number in range(len(layers)):
+        distinct = {layer.diff_id: number for number, layer in enumerate(layers)}.values()
+        largest_first = sorted(distinct, key=lambda number: -(layers[number].size or 0))
+        for_each(largest_first, lambda number: self._load(number, cache), LAYERS_AT_ONCE)
+        for number, layer in enumerate(layers):
             with reading(self._label(number)):
-                self._indexes.append(self._index(number, cache))
-                self._tree.apply(number, self._indexes[number])
+                self._tree.apply(number, self._indexes[layer.diff_id])
 
     def _label(self, number: int) -> str:
         return f"{self._name}, layer {number + 1} of {len(self._layers)},"
 
-    def _index(self, number: int, cache: LayerCache) -> LayerIndex:
-        layer, index = self._layers[number], cache.get(self._layers[number].diff_id)
-        if index is None:
-            with unpacked(layer, f"reading {self._label(number).rstrip(',')}", self._progress) as stream:
-                index = index_layer(stream)
-            cache.put(layer.diff_id, index)
-        elif layer.local and (layer.size or 0) <= RECHECK_LIMIT:
-            verify(layer)
-        return index
+    def _load(self, number: int, cache: LayerCache) -> None:
+        layer = self._layers[number]
+        with reading(self._label(number)):
+            if (index := cache.get(layer.diff_id)) is None:
+                with unpacked(layer, f"reading {self._label(number).rstrip(',')}", self._progress) as stream:
+                    index = index_layer(stream)
+                cache.put(layer.diff_id, index)
+            elif layer.local and (layer.size or 0) <= RECHECK_LIMIT:
+                verify(layer)
+        self._indexes[layer.diff_id] = index
+
+    @contextmanager
+    def _index_of(self, node: File) -> Iterator[LayerIndex]:
+        with reading("the layer cache"):
+            yield self._indexes[self._layers[node.layer].diff_id]
 
     def _entry(self, path: str) -> Entry | None:
         node = self._tree.find(path)
@@ -67,24 +77,24 @@ class Overlay(FileSystem):
 
     def _read(self, file: str, limit: int) -> bytes:
         node = self._node(file)
-        if node.kept is None or node.kept.contents is None or min(node.size, limit) > READ_LIMIT:
+        if node.kept is None or node.kept.contents is None:
             return super()._read(file, limit)
-        with reading("the layer cache"):
-            return self._indexes[node.layer].record(node.kept.contents)[:limit]
+        with self._index_of(node) as index:
+            return index.record(node.kept.contents)[:limit]
 
     def _elf(self, file: str) -> Elf:
         node = self._node(file)
         if node.kept is None or node.kept.elf is None:
             return super()._elf(file)
-        with reading("the layer cache"):
-            return self._indexes[node.layer].elf(node.kept.elf)
+        with self._index_of(node) as index:
+            return index.elf(node.kept.elf)
 
     def _symbols(self, file: str) -> Symbols | None:
         node = self._node(file)
         if node.kept is None or node.kept.symbols is None:
             return super()._symbols(file)
-        with reading("the layer cache"):
-            return self._indexes[node.layer].symbols(node.kept.symbols)
+        with self._index_of(node) as index:
+            return index.symbols(node.kept.symbols)
 
     @contextmanager
     def _open(self, file: str) -> Iterator[Blob]:

@@ -2,6 +2,7 @@
 
 import base64
 import re
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -38,6 +39,7 @@ class _Registry:
         self._host = "registry-1.docker.io" if reference.host == DOCKER_HUB else reference.host
         self._scheme = "http" if plain_http else "https"
         self._authorization: dict[str, str] = {}
+        self._logging_in = threading.Lock()
         self._login: Login | None = None
         self._login_problems: list[str] = []
 
@@ -80,9 +82,10 @@ class _Registry:
         except (requests.RequestException, ValueError) as error:
             raise InputError(f"The connection to the registry {self._host} failed: {cause_of(error)}.") from error
 
-    def _request(self, path: str, headers: Mapping[str, str]) -> requests.Response:
-        url = f"{self._scheme}://{self._host}/v2/{self._reference.repository}/{path}"
-        accepted = {"Accept": ", ".join(_MANIFEST_TYPES)} if path.startswith("manifests/") else {}
+    def _request(self, path: str | None, headers: Mapping[str, str]) -> requests.Response:
+        """`path` is under the repository. None asks for the root of the API."""
+        url = f"{self._scheme}://{self._host}/v2/" + (f"{self._reference.repository}/{path}" if path else "")
+        accepted = {"Accept": ", ".join(_MANIFEST_TYPES)} if path and path.startswith("manifests/") else {}
         try:
             return self._client.fetch(url, headers={**accepted, **self._authorization, **headers})
         except requests.exceptions.SSLError as error:
@@ -93,10 +96,14 @@ class _Registry:
 
     def _get(self, path: str, headers: Mapping[str, str]) -> requests.Response:
         """Logs in when asked to, also again when a token has expired, but never to a host that it was sent on to."""
-        response = self._request(path, headers)
-        if response.status_code == 401 and urlsplit(response.url).netloc == self._host:
+        response = challenge = self._request(path, headers)
+        if response.status_code in (403, 404) and not self._authorization:
+            challenge = self._request(None, {})  # some registries hide what is private, and ask for a login only here
+            challenge.close()
+        if challenge.status_code == 401 and urlsplit(challenge.url).netloc == self._host:
             response.close()
-            self._log_in(response.headers.get("WWW-Authenticate", ""))
+            with self._logging_in:
+                self._log_in(challenge.headers.get("WWW-Authenticate", ""))
             response = self._request(path, headers)
         if response.status_code in (200, 206):
             return response
@@ -115,7 +122,8 @@ class _Registry:
         self._authorization = {"Authorization": f"Bearer {self._token(given)}"} if bearer else _basic(self._login)
 
     def _token(self, challenge: Mapping[str, str]) -> str:
-        asked = {"service": challenge.get("service"), "scope": f"repository:{self._reference.repository}:pull"}
+        scope = challenge.get("scope") or f"repository:{self._reference.repository}:pull"
+        asked = {"service": challenge.get("service"), "scope": scope}
         if self._login and self._login.user is None:
             grant = {"grant_type": "refresh_token", "refresh_token": self._login.secret, "client_id": "envdoctor"}
             response = self._client.fetch(challenge["realm"], "POST", data=asked | grant)

@@ -6,7 +6,8 @@ import posixpath
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
 from envdoctor.binary import tar
 from envdoctor.binary.compression import decompress, is_compressed, peek
@@ -14,8 +15,9 @@ from envdoctor.binary.damage import BadImage
 from envdoctor.sources.filesystem import LINK_LIMIT
 from envdoctor.sources.folder import Folder
 from envdoctor.sources.image.cache import LayerCache
-from envdoctor.sources.image.indexing import absolute, counted, index_layer, read_ahead
-from envdoctor.sources.image.oci import DOCUMENT_LIMIT, Chunks
+from envdoctor.sources.image.indexing import absolute, counted, index_layer
+from envdoctor.sources.image.oci import DOCUMENT_LIMIT, Chunks, Layer, corrupt
+from envdoctor.sources.image.threads import read_ahead
 from envdoctor.sources.reading import Window
 from envdoctor.util.progress import Advance
 
@@ -25,9 +27,6 @@ MEMBER_LIMIT, DOCUMENTS_LIMIT = 10_000, 64 << 20
 
 class Store(ABC):
     """A name is a path from the top of the archive, and cannot lead out of it."""
-
-    #: Any file can be read without reading those before it.
-    seekable = True
 
     @abstractmethod
     def size(self, name: str) -> int | None:
@@ -40,6 +39,9 @@ class Store(ABC):
         if self.size(name) is None:
             raise BadImage(f"is incomplete: it lacks {name}")
         return self._chunks(name)
+
+    def layer(self, name: str, digest: str | None, diff_id: str) -> Layer:
+        return Layer(diff_id, partial(self.chunks, name), self.size(name), digest, local=True)
 
 
 class FolderStore(Store):
@@ -116,26 +118,31 @@ class FileStore(_TarStore):
 class StreamStore(_TarStore):
     """A daemon's export, a compressed archive or a pipe.
 
-    The manifest comes last, so each layer goes into the cache as it passes, under the diff ID that it turns out to
-    have. A layer that is damaged is then not found there, and the second pass that this causes names the damage.
+    The manifest comes last, so each layer goes into the cache as it passes, under the diff ID that it proves to have.
     """
-
-    seekable = False
 
     def __init__(self, archive: Chunks, cache: LayerCache, advance: Advance) -> None:
         super().__init__()
         self._archive = archive
         self._documents: dict[str, bytes] = {}
+        #: The diff ID of each file that looked like a layer, or why it is none.
+        self._layers: dict[str, str | BadImage] = {}
         room = DOCUMENTS_LIMIT
         with read_ahead(decompress(counted(archive(), advance))) as chunks:
             stream = tar.Stream(chunks)
             for path, size in self._scan(stream):
                 head, contents = peek(map(bytes, stream.pieces(size)), tar.BLOCK)
                 if tar.is_tar(head) or is_compressed(head) or not head.strip(b"\0"):
-                    _cache_layer(path, contents, cache)
+                    self._layers[path] = _cache_layer(path, contents, cache)
                 elif size <= min(DOCUMENT_LIMIT, room):
                     self._documents[path], room = b"".join(contents), room - size
             stream.drain()
+
+    def layer(self, name: str, digest: str | None, diff_id: str) -> Layer:
+        found = self._layers.get(self._real(name), diff_id)
+        if found != diff_id:
+            raise BadImage(f"has a layer, {name}, that {corrupt(diff_id, found) if isinstance(found, str) else found}")
+        return replace(super().layer(name, digest, diff_id), local=False)
 
     def _chunks(self, name: str) -> Iterator[bytes]:
         path = self._real(name)
@@ -147,19 +154,22 @@ class StreamStore(_TarStore):
             yield from map(bytes, stream.pieces(size))
 
 
-def _cache_layer(path: str, stored: Iterable[bytes], cache: LayerCache) -> None:
+def _cache_layer(path: str, stored: Iterable[bytes], cache: LayerCache) -> str | BadImage:
     named = re.search(r"/([0-9a-f]{64})(\.tar)?$", path)  # a layer that is not compressed is named for its diff ID
-    if named and cache.get(f"sha256:{named[1]}"):
-        return
-    diff_id = hashlib.sha256()
+    hashed = hashlib.sha256()
 
-    def hashed() -> Iterator[bytes]:
+    def unpacked() -> Iterator[bytes]:
         for chunk in decompress(stored):
-            diff_id.update(chunk)
+            hashed.update(chunk)
             yield chunk
 
-    with suppress(BadImage):
-        stream = tar.Stream(hashed())
-        index = index_layer(stream)
+    stream = tar.Stream(unpacked())
+    try:
+        index = None if named and cache.get(f"sha256:{named[1]}") else index_layer(stream)
         stream.drain()
-        cache.put(f"sha256:{diff_id.hexdigest()}", index)
+    except BadImage as error:
+        return BadImage(str(error))  # without the traceback, which holds buffers
+    diff_id = f"sha256:{hashed.hexdigest()}"
+    if index:
+        cache.put(diff_id, index)
+    return diff_id

@@ -6,6 +6,7 @@ from envdoctor.binary.damage import BadImage
 from envdoctor.sources.filesystem import LINK_LIMIT, Entry
 from envdoctor.sources.image.index import Change, LayerIndex
 from envdoctor.sources.image.indexing import ENTRY_LIMIT, absolute
+from envdoctor.sources.image.oci import LAYER_LIMIT
 
 #: The most bytes in all the names and link targets of an image.
 NAMES_LIMIT = 128 << 20
@@ -21,8 +22,19 @@ class File(NamedTuple):
     kept: Change | None = None
 
 
-Folder = dict[str, "Folder | File | Entry"]
-Node = Folder | File | Entry
+#: An int is a `File` without records, as nearly all are, packed into half the memory.
+Folder = dict[str, "Folder | File | Entry | int"]
+Node = Folder | File | Entry | int
+
+
+def _pack(file: File) -> File | int:
+    return file if file.kept else (file.size * LAYER_LIMIT + file.layer) * ENTRY_LIMIT + file.member
+
+
+def _unpack(packed: int) -> File:
+    rest, member = divmod(packed, ENTRY_LIMIT)
+    size, layer = divmod(rest, LAYER_LIMIT)
+    return File(size, layer, member)
 
 
 class Tree:
@@ -30,12 +42,12 @@ class Tree:
         self._root: Folder = {}
         self._entries = self._bytes = 0
 
-    def find(self, path: str) -> Node | None:
+    def find(self, path: str) -> Folder | File | Entry | None:
         """What is at a real path."""
         node: Node | None = self._root
         for name in filter(None, path.split("/")):
             node = node.get(name) if isinstance(node, dict) else None
-        return node
+        return _unpack(node) if isinstance(node, int) else node
 
     def apply(self, layer: int, index: LayerIndex) -> None:
         """Whiteouts go first: wherever they stand in their layer, they hide only what is below it."""
@@ -67,7 +79,7 @@ class Tree:
     def _node(self, change: Change, layer: int, member: int) -> Node:
         if change.kind in ("file", "sparse"):
             kept = change.contents is not None or change.elf is not None
-            return File(change.size, layer, member, change if kept else None)
+            return _pack(File(change.size, layer, member, change if kept else None))
         if change.kind == "hard link":
             path, _, name = absolute(change.target).rpartition("/")
             original = (self._folder(path, create=False) or {}).get(name)
