@@ -1,0 +1,55 @@
+"""envdoctor explain"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from envdoctor.cli import options as o
+from envdoctor.cli.output import emit, ensure_writable, new_page
+from envdoctor.explain import render, signatures
+from envdoctor.explain.logs import explain
+from envdoctor.model.codec import document, snapshot_from_json
+from envdoctor.util.files import read_text
+from envdoctor.util.progress import Progress, on_stderr
+
+_SNAPSHOT_LIMIT = 64 << 20
+
+
+def command(
+    logs: Annotated[
+        list[str],
+        typer.Argument(metavar="LOG...", help="One job's logs: files, folders, .gz, or - for standard input."),
+    ],
+    snapshot: Annotated[
+        Path | None, typer.Option("--snapshot", metavar="FILE", help="The job's environment, for its known bugs.")
+    ] = None,
+    signatures_dirs: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--signatures-dir",
+            metavar="DIR",
+            envvar="ENVDOCTOR_SIGNATURES_DIR",
+            help="A folder of your own signatures.",
+        ),
+    ] = None,
+    format: o.FormatOption = o.Format.TEXT,
+    output: o.Output = None,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show every item, and lines in full.")] = False,
+) -> None:
+    """Find a failed job's cause in its logs, apart from its consequences and the noise.
+
+    Exits 0 whenever it answers.
+    """
+    ensure_writable(output)
+    environment = snapshot_from_json(read_text(snapshot, _SNAPSHOT_LIMIT), snapshot) if snapshot else None
+    known = signatures.load(signatures_dirs or ())
+    with on_stderr() as progress:
+        answer = explain(logs, known, environment, progress if sys.stderr.isatty() else Progress())
+    if format is o.Format.JSON:
+        emit(document(answer), output)
+    elif format is o.Format.MARKDOWN:
+        emit(render.as_markdown(answer), output)
+    else:
+        emit(render.as_text(answer, new_page(output), verbose), output)

@@ -1,0 +1,1 @@
+"""Finds a failed job's cause in its logs: `reading` -> `scan` -> `reason` -> `render`."""

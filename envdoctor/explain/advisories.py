@@ -1,0 +1,30 @@
+"""The known bugs of the versions that a log or a snapshot shows."""
+
+from collections.abc import Mapping
+
+from envdoctor.explain.answer import Item
+from envdoctor.matrix.tables import advisories_for
+from envdoctor.model.advisory import Advisory
+from envdoctor.model.facts.system import Environment
+from envdoctor.model.snapshot import Snapshot
+from envdoctor.util.secrets import redact
+from envdoctor.util.text import listed
+
+
+def advisories(logged: Mapping[str, str], snapshot: Snapshot | None, cause: Item | None) -> tuple[Item, ...]:
+    """Those whose symptom is among the cause's lines come first. What the job itself printed beats the snapshot."""
+    snapshot = snapshot or Snapshot("", "listing")
+    versions = {**{name: component.version for name, component in snapshot.components().items()}, **logged}
+    environment = snapshot.get(Environment)
+    known = advisories_for(versions, (), environment.variables if environment else {})
+
+    def shows(advisory: Advisory) -> bool:
+        return bool(cause and advisory.symptom and any(advisory.symptom in line.text for line in cause.evidence))
+
+    return tuple(_item(one, versions, shows(one)) for one in sorted(known, key=shows, reverse=True))
+
+
+def _item(advisory: Advisory, versions: Mapping[str, str | None], shown: bool) -> Item:
+    when = ", whose symptom is in the log" if shown else f", given {advisory.needs}" if advisory.needs else ""
+    summary = redact(f"Known bug with {listed(advisory.culprits(versions))}{when}: {advisory.effect}")
+    return Item(advisory.id, advisory.category, summary, advisory.workaround, source=advisory.sources[0])

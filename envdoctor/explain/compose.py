@@ -1,0 +1,122 @@
+"""Puts a verdict into words, with its evidence and without secrets."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from envdoctor.explain import hangs
+from envdoctor.explain.answer import Evidence, Explanation, Item
+from envdoctor.explain.job import Job
+from envdoctor.explain.lines import Line
+from envdoctor.explain.phrases import fold
+from envdoctor.explain.reason import EXCEPTION, Verdict
+from envdoctor.explain.scan import Hit, Scan, Sighting
+from envdoctor.explain.signatures import Role
+from envdoctor.model.finding import Category
+from envdoctor.util import shell
+from envdoctor.util.secrets import redact
+from envdoctor.util.text import shorten
+
+_MOST_EVIDENCE = 6
+_NEXT_STEP = (
+    "Run explain on the logs of every node together, with each node's dmesg: the first error is usually on a rank "
+    "that is not here. If there is none, rerun with:\n"
+    "export NCCL_DEBUG=INFO PYTHONFAULTHANDLER=1 TORCH_NCCL_TRACE_BUFFER_SIZE=2000"
+)
+_RULED_OUT = (
+    "Ruled out, for the ranks in these logs: an uncaught exception, and any known message of memory running out, "
+    "a broken library, the driver or the hardware."
+)
+
+
+def compose(verdict: Verdict, scan: Scan) -> Explanation:
+    def items(sightings: Iterable[Sighting]) -> tuple[Item, ...]:
+        return tuple(_item(one, scan.job, [one.first]) for one in sightings)
+
+    cause = _known_cause(verdict.cause, verdict, scan) if verdict.cause else _inferred_cause(verdict, scan.job)
+    if cause:
+        cause = replace(cause, notes=tuple(_notes(cause, verdict, scan.job)))
+    return Explanation(cause, items(verdict.followed), items(verdict.harmless), items(verdict.warnings))
+
+
+def _known_cause(cause: Sighting, verdict: Verdict, scan: Scan) -> Item:
+    signature = cause.signature
+    wordings = _first_of_each(cause.hits, lambda hit: hit.wording)
+    variants = _first_of_each(cause.hits, lambda hit: fold(hit.line.message.encode()))
+    own = [*wordings, *(line for line in variants[:3] if line not in wordings)]
+    context = [_nearest(scan.context.get(text, ()), cause.first) for text in (*signature.needs, *signature.cite)]
+    agreeing = [
+        one.first
+        for one in verdict.followed
+        if one.signature.category is signature.category and one.signature.role is not Role.CONSEQUENCE
+        if one.signature is not EXCEPTION and one not in verdict.aftermath
+    ]
+    item = _item(cause, scan.job, [*own[:4], *filter(None, context), *agreeing])
+    crashed = [ended for ended in scan.job.exits if ended.code == 1]
+    if item.rank is None and signature is EXCEPTION and len(crashed) == 1:
+        return replace(item, rank=crashed[0].rank, host=item.host or crashed[0].host)
+    return item
+
+
+def _first_of_each(hits: Sequence[Hit], kind: Callable[[Hit], object]) -> list[Line]:
+    firsts: dict[object, Line] = {}
+    for hit in hits:
+        firsts.setdefault(kind(hit), hit.line)
+    return list(firsts.values())
+
+
+def _nearest(lines: Sequence[Line], to: Line) -> Line | None:
+    return min(lines, key=lambda line: (line.file != to.file, abs(line.number - to.number)), default=None)
+
+
+def _inferred_cause(verdict: Verdict, job: Job) -> Item | None:
+    if not verdict.followed:
+        return None
+    if hang := hangs.diagnose(job):
+        host = job.host_of(hang.rank)
+        return Item(hang.id, hang.category, hang.summary, hang.fix, hang.rank, host, _evidence(hang.lines))
+    first = verdict.followed[0]
+    summary = f"Cannot tell: the logs show only what follows a failure. The first sign: {_summary(first)}"
+    lines = [one.first for one in verdict.followed[:3]]
+    return Item("unknown.consequences-only", Category.UNKNOWN, summary, _NEXT_STEP, evidence=_evidence(lines))
+
+
+def _notes(cause: Item, verdict: Verdict, job: Job) -> Iterable[str]:
+    if cause.category is Category.UNKNOWN and not (verdict.cause and verdict.cause.signature.general):
+        yield _RULED_OUT
+    if verdict.aftermath:
+        ids = ", ".join(sorted({one.signature.id for one in verdict.aftermath}))
+        yield f"Not to be trusted, as it came after the timeout had aborted a collective: {ids}."
+    blamed = job.exits[-1].rank if job.exits else None
+    if blamed is not None and cause.rank != blamed and (cause.rank is not None or job.waits):
+        yield f"torchrun's table names rank {blamed} only because it saw that process end first."
+
+
+def _item(sighting: Sighting, job: Job, lines: Iterable[Line]) -> Item:
+    signature, first = sighting.signature, sighting.first
+    ranks = (job.rank_of(hit.line) for hit in sighting.hits if hit.line.file == first.file)
+    rank = next((rank for rank in ranks if rank is not None), None)
+    host = first.host or job.host_of(rank)
+    return Item(
+        signature.id,
+        signature.category,
+        _summary(sighting),
+        signature.fix,
+        rank,
+        host and redact(host),
+        _evidence(lines),
+        sighting.count,
+        check=signature.check and shell.command("envdoctor", "check", "--only", signature.check),
+        source=signature.source,
+    )
+
+
+def _summary(sighting: Sighting) -> str:
+    summary = shorten(redact(sighting.signature.describe(sighting.hits[0].values)))
+    return summary if summary.endswith((".", "?", "!")) else f"{summary}."
+
+
+def _evidence(lines: Iterable[Line]) -> tuple[Evidence, ...]:
+    distinct = dict.fromkeys(
+        Evidence(redact(line.file), line.number, shorten(redact(line.text.strip()), 2000)) for line in lines
+    )
+    return tuple(distinct)[:_MOST_EVIDENCE]

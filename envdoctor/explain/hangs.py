@@ -1,0 +1,141 @@
+"""What the ranks' sequence numbers say of a collective that timed out, when no rank reports an error."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from envdoctor.explain.job import Job, Position
+from envdoctor.explain.lines import Line
+from envdoctor.model.finding import Category
+from envdoctor.util.text import listed
+
+_FIND_THE_RANK = (
+    "Read that rank's own log. To see where it stands next time, run py-spy dump on its process, or rerun with:\n"
+    "export TORCH_NCCL_TRACE_BUFFER_SIZE=2000 TORCH_NCCL_DUMP_ON_TIMEOUT=1"
+)
+_TRANSPORTS = {
+    "NET": (Category.NETWORK, "Test the links between these nodes:\nenvdoctor preflight"),
+    "P2P": (
+        Category.P2P,
+        "Test the copies between GPUs. If the job runs with NCCL_P2P_DISABLE=1, have ACS and the IOMMU looked at.\n"
+        "envdoctor check --only 'p2p.*,nccl.*'",
+    ),
+    "SHM": (Category.P2P, "Test an allreduce here, and compare a run with NCCL_SHM_DISABLE=1:\nenvdoctor check"),
+}
+#: Ranks rightly differ in these at one sequence number.
+_PAIRWISE = {"SEND", "RECV", "COALESCED"}
+
+
+@dataclass(frozen=True)
+class Hang:
+    id: str
+    category: Category
+    summary: str
+    fix: str
+    lines: tuple[Line, ...]
+    rank: int | None = None
+
+
+def diagnose(job: Job) -> Hang | None:
+    return _slow_preparation(job) or _mismatch(job) or _lagging(job) or _first_collective(job) or _missing(job)
+
+
+def _slow_preparation(job: Job) -> Hang | None:
+    if not job.preparation or not job.waits:
+        return None
+    line, elapsed = job.preparation
+    if elapsed < 0.7 * min(wait.seconds for wait in job.waits.values()):
+        return None
+    return Hang(
+        "hang.preparing-data",
+        Category.APPLICATION,
+        f"A rank was still preparing data after {elapsed // 60} minutes, while the others waited for it.",
+        "Prepare and cache the data before the job, or give init_process_group a longer timeout.",
+        (line,),
+        _the_absent(job),
+    )
+
+
+def _mismatch(job: Job) -> Hang | None:
+    waits = {rank: wait for rank, wait in job.waits.items() if wait.operation not in _PAIRWISE}
+    operations = Counter(wait.operation for wait in waits.values())
+    if len(operations) < 2 or len({wait.sequence for wait in waits.values()}) > 1:
+        return None
+    odd = [rank for rank, wait in waits.items() if operations[wait.operation] == 1]
+    examples = {wait.operation: wait for wait in waits.values()}.values()
+    return Hang(
+        "hang.mismatched-collectives",
+        Category.APPLICATION,
+        f"The ranks called different collectives at the same point: {listed(operations)}.",
+        "Look for a branch that only some ranks take. This makes torch name the first mismatch:\n"
+        "export TORCH_DISTRIBUTED_DEBUG=DETAIL",
+        tuple(wait.line for wait in examples),
+        odd[0] if len(odd) == 1 else None,
+    )
+
+
+def _lagging(job: Job) -> Hang | None:
+    groups: dict[str, dict[int, Position]] = defaultdict(dict)
+    for (group, rank), position in job.positions.items():
+        groups[group][rank] = position
+    for positions in groups.values():
+        stuck = [position for position in positions.values() if position.enqueued > position.completed]
+        if not stuck:
+            continue
+        awaited = min(max(position.completed, 0) + 1 for position in stuck)
+        behind = sorted(rank for rank, position in positions.items() if position.enqueued < awaited)
+        if behind:
+            return Hang(
+                "hang.lagging-rank",
+                Category.APPLICATION,
+                f"{_ranks(behind)} never started collective {awaited}, in which the others waited: "
+                "it was busy, stuck or on another path through the code.",
+                _FIND_THE_RANK,
+                (positions[behind[0]].line, stuck[0].line, *_first_wait(job)),
+                behind[0],
+            )
+    return None
+
+
+def _first_collective(job: Job) -> Hang | None:
+    none_completed = [position.line for position in job.positions.values() if position.completed < 0]
+    if not job.waits or any(wait.sequence > 1 for wait in job.waits.values()):
+        return None
+    lines = (*_first_wait(job), *none_completed[:1])
+    for transport, (category, fix) in _TRANSPORTS.items():
+        if transport in job.transports:
+            summary = f"The very first collective never completed, which points at its transport, {transport}."
+            return Hang("hang.first-collective", category, summary, fix, (*lines, job.transports[transport]))
+    return Hang(
+        "hang.first-collective",
+        Category.UNKNOWN,
+        "Cannot tell: the very first collective never completed, so a rank came late or the transport carries no data.",
+        "Rerun with NCCL_DEBUG=INFO to see the transport, and test it:\nenvdoctor check --only 'p2p.*,nccl.*'",
+        lines,
+    )
+
+
+def _missing(job: Job) -> Hang | None:
+    rank = _the_absent(job)
+    if rank is None:
+        return None
+    summary = f"Cannot tell why, but rank {rank} is the only one that did not time out: the others waited for it."
+    return Hang("hang.missing-rank", Category.UNKNOWN, summary, _FIND_THE_RANK, _first_wait(job), rank)
+
+
+def _the_absent(job: Job) -> int | None:
+    """The one rank that reports no timeout, if there is just one."""
+    waiting = {rank for rank in job.waits if rank is not None}
+    size = max(job.size, max(waiting, default=0) + 1, *(ended.rank + 1 for ended in job.exits))
+    if len(waiting) != size - 1 or not waiting:
+        return None
+    return min(set(range(size)) - waiting)
+
+
+def _first_wait(job: Job) -> tuple[Line, ...]:
+    return tuple(wait.line for wait in job.waits.values())[:1]
+
+
+def _ranks(ranks: Iterable[int]) -> str:
+    names = list(ranks)
+    return f"Rank{'s' if len(names) > 1 else ''} {listed(names)}"

@@ -1,0 +1,102 @@
+"""The wording that a signature looks for.
+
+A phrase is a program's own text. Letter case and the amount of white space do not matter. `*` stands for any text,
+`{#}` for a number, `{one|other}` for either wording, and `{name}` for a word that the summary may quote.
+"""
+
+import itertools
+import re
+import string
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+_CHOICE = re.compile(r"\{([^{}]*\|[^{}]*)\}")
+_GAP = re.compile(r"(\*|\{#\}|\{[a-z]+\})")
+_MOST_WORDINGS = 200
+_MOST_WILDCARDS = 3
+_SHORTEST_ANCHOR = 3
+_FOLD = bytes(byte if byte == 10 or 97 <= byte <= 122 else 32 for byte in bytes(range(256)).lower())
+_DIGITS = string.digits.encode()
+
+
+def fold(text: bytes) -> bytes:
+    """Lower-case letters and line ends, with digits dropped and blanks for all else. Most lines of a log fold alike."""
+    return text.translate(_FOLD, _DIGITS)
+
+
+@dataclass(frozen=True, eq=False)
+class Phrase:
+    """One wording, with no choices left in it. Phrases compare by identity, which is fast; `parse` shares them."""
+
+    text: str
+    #: It may be part of a word.
+    partial: bool = False
+
+    @cached_property
+    def _parts(self) -> list[str]:
+        """Literal text at the even places and gaps at the odd ones."""
+        return _GAP.split(self.text)
+
+    @property
+    def names(self) -> set[str]:
+        return {gap[1:-1] for gap in self._parts[1::2] if gap[1:-1].isalpha()}
+
+    @cached_property
+    def length(self) -> int:
+        """How much of a line it spells out, which is how specific it is."""
+        return sum(map(len, self._parts[::2]))
+
+    @cached_property
+    def anchor(self) -> bytes:
+        """The longest run of letters that a matching line holds, once it is folded and its blanks are dropped."""
+        return max((fold(part.encode()).replace(b" ", b"") for part in self._parts[::2]), key=len)
+
+    @cached_property
+    def words(self) -> frozenset[bytes]:
+        """Whole words of any matching line. The outermost count only for want of others: output runs together."""
+        if self.partial:
+            return frozenset()
+        words = b"?".join(fold(part.encode()) for part in self._parts[::2]).split()
+        inner = [word for word in words[1:-1] if word.isalpha()]
+        return frozenset(inner or filter(bytes.isalpha, words))
+
+    @cached_property
+    def pattern(self) -> re.Pattern[bytes]:
+        """For a line in lower case."""
+        pieces = [_gap(part) if place % 2 else _literal(part) for place, part in enumerate(self._parts)]
+        end = r"(?!\d)" if self.text[-1].isdigit() else ""
+        return re.compile(("".join(pieces) + end).encode())
+
+
+def _literal(text: str) -> str:
+    return r"\s+".join(map(re.escape, re.split(r"\s+", text.lower())))
+
+
+def _gap(gap: str) -> str:
+    if gap == "*":
+        return ".{0,400}?"
+    if gap == "{#}":
+        return r"-?\d{1,20}"
+    edge = r"\s'\"`:,;()\[\]"
+    return rf"(?<![^{edge}=])(?P<{gap[1:-1]}>[^{edge}]{{0,200}}[^{edge}.])"
+
+
+_shared = cache(Phrase)
+
+
+@cache
+def parse(text: str) -> list[Phrase]:
+    """Each wording that `text` stands for. Raises ValueError with the reason if it cannot be searched for."""
+    choices = [part.split("|") if place % 2 else [part] for place, part in enumerate(_CHOICE.split(text))]
+    wordings = list(itertools.islice(itertools.product(*choices), _MOST_WORDINGS + 1))
+    if len(wordings) > _MOST_WORDINGS:
+        raise ValueError(f"{text!r} stands for more than {_MOST_WORDINGS} wordings")
+    phrases = [_shared("".join(wording).strip()) for wording in wordings]
+    for phrase in phrases:
+        if len(phrase.anchor) < _SHORTEST_ANCHOR:
+            raise ValueError(f"{text!r} needs at least {_SHORTEST_ANCHOR} letters in a row")
+        if phrase.text.count("*") > _MOST_WILDCARDS:
+            raise ValueError(f"{text!r} has more than {_MOST_WILDCARDS} wildcards")
+        if any(phrase.text.count(f"{{{name}}}") > 1 for name in phrase.names):
+            raise ValueError(f"{text!r} uses one name twice")
+    return phrases

@@ -1,0 +1,160 @@
+"""Tells the cause from its consequences: by what brings about what, and then by what came first."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from envdoctor.explain.scan import Hit, Scan, Sighting
+from envdoctor.explain.signatures import Role, Signature
+from envdoctor.explain.tracebacks import Raised
+from envdoctor.model.finding import Category
+
+#: Stands for any exception that no signature knows.
+EXCEPTION = Signature(
+    id="python.exception",
+    category=Category.APPLICATION,
+    summary="The program raised {exception}",
+    fix="Start from this exception's traceback: nothing in the logs points at the environment.",
+    match=[],
+    source="the traceback",
+)
+#: After these, torch aborts the communicator, and kernels run on with whatever is in their buffers.
+_ABORTS = ("watchdog.timeout", "watchdog.abort")
+#: A job that reports this many training steps after an error has survived it.
+_STEPS_TO_SURVIVE = 20
+#: A handled error is taken for the cause if the job's end follows within this many lines.
+_SHORTLY = 30
+
+
+@dataclass(frozen=True)
+class Verdict:
+    #: None if the logs show only consequences, or no failure.
+    cause: Sighting | None
+    #: The other signs of failure, earliest first.
+    followed: list[Sighting]
+    #: Those of them that came after a collective was aborted.
+    aftermath: list[Sighting]
+    warnings: list[Sighting]
+    harmless: list[Sighting]
+
+
+def judge(scan: Scan) -> Verdict:
+    sightings = _in_order(_established(scan))
+    harmless = [one for one in sightings if one.signature.role is Role.HARMLESS]
+    warnings = [one for one in sightings if one.signature.role is Role.WARNING or one.handled]
+    failures = _without(sightings, harmless, warnings)
+    survived = [one for one in failures if _was_survived(one, failures)]
+    failures = _without(failures, survived)
+    aftermath = [one for one in (*failures, *warnings) if _is_aftermath(one, failures)]
+    cause = _choose(_without(failures, aftermath), _without(warnings, aftermath))
+    warnings = _without(warnings, aftermath)
+    aftermath = [one for one in aftermath if one in failures]
+    warnings = [one for one in (*warnings, *survived) if one.signature.role is not Role.CONSEQUENCE]
+    chosen = [cause] if cause else []
+    return Verdict(cause, _without(failures, chosen), aftermath, _without(warnings, chosen), harmless)
+
+
+def _established(scan: Scan) -> list[Sighting]:
+    """The sightings whose needs are met, less the plainer readings of the same lines, and the unknown exceptions."""
+    sightings = list(scan.sightings.values())
+    refined = [one for one in sightings if any(scan.context.get(text) for text in one.signature.needs)]
+    taken = {(hit.line.file, hit.line.number) for one in refined for hit in one.hits}
+    plain = [one for one in sightings if not one.signature.needs and (one.first.file, one.first.number) not in taken]
+    ends = any(one.signature.role is Role.CONSEQUENCE and not one.handled for one in sightings)
+    exceptions: dict[tuple[str, bool], Sighting] = {}
+    for raised in scan.tracebacks.raised:
+        line = raised.lines[0]
+        if raised.known or any((link.file, link.number) in taken for link in raised.lines):
+            continue
+        handled = raised.ignored or (raised.caught and not ends and scan.steps[line.file] > line.steps)
+        kind = raised.headline.partition(":")[0]
+        sighting = exceptions.setdefault((kind, handled), Sighting(EXCEPTION, handled=handled))
+        sighting.count += 1
+        sighting.last_steps[line.file] = line.steps
+        sighting.hits += _hits_of(raised) if not sighting.hits else [Hit(line, kind)]
+    return [*refined, *plain, *exceptions.values()]
+
+
+def _hits_of(raised: Raised) -> list[Hit]:
+    values = {"exception": raised.headline}
+    lines = [*raised.lines, *([raised.frame] if raised.frame else [])]
+    return [Hit(line, line.message.partition(":")[0].strip(), values) for line in lines]
+
+
+def _in_order(sightings: Iterable[Sighting]) -> list[Sighting]:
+    """Earliest first. Clocks and line numbers order only some pairs, so each goes before the first that it precedes."""
+    ordered: list[Sighting] = []
+    for one in sorted(sightings, key=lambda one: (one.first.file, one.first.number)):
+        later = (place for place, other in enumerate(ordered) if one.first.precedes(other.first))
+        ordered.insert(next(later, len(ordered)), one)
+    return ordered
+
+
+def _without(sightings: Iterable[Sighting], *groups: Iterable[Sighting]) -> list[Sighting]:
+    left_out = {one for group in groups for one in group}
+    return [one for one in sightings if one not in left_out]
+
+
+def _was_survived(sighting: Sighting, failures: Sequence[Sighting]) -> bool:
+    """Training went on well beyond its last line, and then something else went wrong."""
+    return all(
+        any(
+            other.first.file == file and other.first.steps - steps >= _STEPS_TO_SURVIVE
+            for other in failures
+            if other.signature.role is not Role.CONSEQUENCE and not sighting.signature.brings_about(other.signature)
+        )
+        for file, steps in sighting.last_steps.items()
+    )
+
+
+def _is_aftermath(sighting: Sighting, failures: Sequence[Sighting]) -> bool:
+    aborts = [hit.line for one in failures if one.signature.id in _ABORTS for hit in one.hits]
+    earlier = [line for line in aborts if line.precedes(sighting.first)]
+    if sighting.signature is EXCEPTION:
+        return any(line.rank is not None and line.rank == sighting.first.rank for line in earlier)
+    return (sighting.signature.aftermath or sighting.signature.role is Role.SECONDARY) and bool(earlier)
+
+
+def _choose(failures: Sequence[Sighting], warnings: Sequence[Sighting]) -> Sighting | None:
+    """The best founded of the failures, traced back to whatever brought it about."""
+    best = _best_founded(failures)
+    effects = [best] if best else failures
+    culprits = [*failures, *(one for one in warnings if one.signature.explains)]
+    for _ in range(len(culprits)):
+        culprit = next((one for one in culprits for effect in effects if _explains(one, effect)), None)
+        if not culprit:
+            break
+        culprits = _without(culprits, effects)
+        best, effects = culprit, [culprit]
+    if best or not failures:
+        return best
+    end = failures[0].first
+    just_before = [
+        one
+        for one in warnings
+        if one.handled and one.signature.role is Role.CAUSE and one.first.file == end.file
+        if one.first.steps == end.steps and 0 <= end.number - one.first.number <= _SHORTLY
+    ]
+    return just_before[0] if just_before and failures[0].signature.id not in _ABORTS else None
+
+
+def _explains(one: Sighting, effect: Sighting) -> bool:
+    return one.signature.role is not Role.CONSEQUENCE and one.signature.brings_about(effect.signature)
+
+
+def _best_founded(failures: Sequence[Sighting]) -> Sighting | None:
+    def having(*roles: Role) -> list[Sighting]:
+        return [one for one in failures if one.signature.role in roles]
+
+    causes, symptoms = having(Role.CAUSE), having(Role.SYMPTOM)
+    if causes:
+        first = causes[0]
+        # An exception that says nothing to us, after a fault in the same job, is more likely its echo.
+        if first.signature is EXCEPTION and symptoms and symptoms[0].first.precedes(first.first):
+            return next((one for one in causes if one.signature is not EXCEPTION), symptoms[0])
+        if first.signature.general:
+            alike = (one for one in causes if one.signature.category is first.signature.category)
+            return next((one for one in alike if not one.signature.general and one.signature is not EXCEPTION), first)
+        return first
+    # A launcher's bare "cancelled" or "failed" is a cause only if nothing went wrong before it.
+    vague = [*symptoms, *(one for one in having(Role.SECONDARY) if not one.signature.general or one is failures[0])]
+    return next((one for one in vague if not one.signature.general), vague[0] if vague else None)

@@ -1,0 +1,223 @@
+"""One pass over the logs, which keeps a bounded record of what they show."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from envdoctor.explain import phrases
+from envdoctor.explain.job import READERS, Job
+from envdoctor.explain.lines import Line, parse_line, time_in
+from envdoctor.explain.phrases import Phrase
+from envdoctor.explain.sieve import Sieve
+from envdoctor.explain.signatures import Role, Signature
+from envdoctor.explain.tracebacks import CUES, Tracebacks
+from envdoctor.model.finding import Category
+from envdoctor.util.secrets import redact
+
+#: Of each wording in each file, this many lines are read closely; the rest are counted.
+_READ_CLOSELY = 24
+_MOST_HITS = 48
+#: Of a longer line, only this much around the match is kept.
+_EXCERPT = 2000
+_LOOK_BACK = 30
+
+_CARRIES_ON = re.compile(
+    r"(?i)\b(?:retrying|will retry|will be retried|falling back|falls? back to|will fall ?back|attempting to recover"
+    r"|skipping (?:this |the )?batch|ignoring (?:the|this) error|can (?:safely )?(?:ignore|be ignored))\b"
+)
+_AS_WARNING = re.compile(
+    r"[a-z]Warning: |\bWARNING\b|\[W\d{0,4} |(?<![\w-])W\d{4} | W [\w/]+\.cc|NCCL INFO|\[warn(?:ing)?\]"
+)
+#: Programs catch these and go on without the feature. A warning of another kind still means that no GPU will work.
+_OFTEN_CAUGHT = (Category.LIBRARY, Category.LIBRARY_BUG, Category.APPLICATION, Category.MEMORY, Category.UNKNOWN)
+_CODE = re.compile(r"\s*(?:raise \w|except \w|assert \w|(?:el)?if .*:$|\++ (?:grep|echo) |print\(|warnings\.warn\()")
+
+_Claim = tuple[Signature, Phrase]
+
+
+@dataclass(frozen=True)
+class Hit:
+    line: Line
+    #: The wording that matched.
+    wording: str = ""
+    values: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Sighting:
+    """The lines that show one signature."""
+
+    signature: Signature
+    hits: list[Hit] = field(default_factory=list)
+    count: int = 0
+    #: The program reported it and went on.
+    handled: bool = False
+    #: For each file, the training steps before its last line.
+    last_steps: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def first(self) -> Line:
+        return self.hits[0].line
+
+    def add(self, hit: Hit) -> None:
+        """Keep the earliest hit first."""
+        if self.hits and hit.line.precedes(self.first):
+            self.hits.insert(0, hit)
+        else:
+            self.hits.append(hit)
+        del self.hits[_MOST_HITS:]
+
+
+class Scan:
+    """Feed it each log with `read`. Its public fields then hold all that reasoning needs."""
+
+    def __init__(self, signatures: Sequence[Signature]) -> None:
+        self.sightings: dict[tuple[str, bool], Sighting] = {}
+        #: The first lines that match each phrase of a signature's `needs` or `cite`.
+        self.context: dict[str, list[Line]] = defaultdict(list)
+        self.job = Job()
+        self.tracebacks = Tracebacks()
+        #: For each file, the training steps in all.
+        self.steps: dict[str, int] = {}
+        self.lines = 0
+        self._signatures: dict[Phrase, list[Signature]] = defaultdict(list)
+        self._contexts: dict[Phrase, set[str]] = defaultdict(set)
+        for signature in signatures:
+            for text in signature.match:
+                for phrase in phrases.parse(text):
+                    self._signatures[phrase].append(signature)
+            for text in (*signature.needs, *signature.cite):
+                for phrase in phrases.parse(text):
+                    self._contexts[phrase].add(text)
+        self._sieve = Sieve(dict.fromkeys([*self._signatures, *self._contexts, *READERS, *CUES]))
+        self._times_read: Counter[tuple[Phrase, ...]] = Counter()
+        self._counted_as: dict[tuple[Phrase, ...], list[Sighting]] = {}
+
+    def read(self, file: str, blocks: Iterable[bytes]) -> None:
+        self.tracebacks.start_file()
+        self._times_read.clear()
+        number, steps = 1, 0
+        for block in blocks:
+            sifted = self._sieve.sift(block)
+            if sifted.suspects or number <= self.tracebacks.until:
+                lines = block.split(b"\n")
+                place = -1
+                for suspect in (*sifted.suspects, len(lines)):
+                    while place + 1 < suspect and number + place < self.tracebacks.until:
+                        place += 1
+                        self._take(file, number + place, steps + sifted.steps[place], lines, place, ())
+                    if (place := suspect) < len(lines):
+                        self._take(
+                            file, number + place, steps + sifted.steps[place], lines, place, sifted.suspects[place]
+                        )
+            number += len(sifted.steps) - 1
+            steps += sifted.steps[-1]
+            self.lines += len(sifted.steps) - 1
+            self.steps[file] = steps
+
+    def _take(
+        self, file: str, number: int, steps: int, lines: list[bytes], place: int, suspects: Sequence[Phrase]
+    ) -> None:
+        followed = number <= self.tracebacks.until
+        for text in lines[place].rstrip(b"\r").split(b"\r"):  # a progress bar's updates share a line
+            lowered = text.lower()
+            matched = tuple([phrase for phrase in suspects if phrase.pattern.search(lowered)])
+            if not followed and (not matched or self._is_repeat(text, matched, file, steps)):
+                continue
+            line = parse_line(file, number, text.decode(errors="replace"), steps)
+            above = lines[place - 1][:_EXCERPT].decode(errors="replace") if place else ""
+            if self.tracebacks.feed(line, above) or not matched or _CODE.match(line.message):
+                continue
+            if line.time is None:
+                line = replace(line, time=_time_above(lines, place))
+            self._counted_as[matched] = self._record(line, text, matched)
+
+    def _is_repeat(self, text: bytes, matched: tuple[Phrase, ...], file: str, steps: int) -> bool:
+        """Counts a line like many before it, which is far cheaper than reading it."""
+        self._times_read[matched] += 1
+        times = self._times_read[matched]
+        if times <= _READ_CLOSELY or any(times <= READERS[phrase].most for phrase in matched if phrase in READERS):
+            return False
+        sightings = self._counted_as.get(matched, [])
+        if not sightings and self.tracebacks.wants(text):
+            return False
+        for sighting in sightings:
+            sighting.count += 1
+            sighting.last_steps[file] = steps
+        return True
+
+    def _record(self, line: Line, text: bytes, matched: Sequence[Phrase]) -> list[Sighting]:
+        for phrase in matched:
+            if phrase in READERS:
+                READERS[phrase].take(self.job, _excerpt(line, text, phrase) if len(text) > _EXCERPT else line)
+            for context in self._contexts.get(phrase, ()):
+                if len(self.context[context]) < _READ_CLOSELY:
+                    self.context[context].append(_excerpt(line, text, phrase))
+        claims = [(signature, phrase) for phrase in matched for signature in self._signatures.get(phrase, ())]
+        claims = sorted(_outermost(claims, text.lower()), key=_precedence)
+        # Whether a signature's needs are met is known only at the end, so it takes the line from no other.
+        chosen = {signature.id: (signature, phrase) for signature, phrase in reversed(claims) if signature.needs}
+        if best := next((claim for claim in claims if not claim[0].needs), None):
+            chosen[best[0].id] = best
+            self.tracebacks.claim(line, best[0].role)
+        return [self._sight(signature, phrase, line, text) for signature, phrase in chosen.values()]
+
+    def _sight(self, signature: Signature, phrase: Phrase, line: Line, text: bytes) -> Sighting:
+        found = phrase.pattern.search(text.lower())
+        assert found
+        handled = signature.role.is_failure and (
+            self.tracebacks.is_ignored(line) or _is_handled(signature, line, found.start())
+        )
+        sighting = self.sightings.setdefault((signature.id, handled), Sighting(signature, handled=handled))
+        sighting.count += 1
+        sighting.last_steps[line.file] = line.steps
+        if len(sighting.hits) < _MOST_HITS or line.precedes(sighting.first):
+            values = {name: text[slice(*found.span(name))].decode(errors="replace") for name in phrase.names}
+            sighting.add(Hit(_excerpt(line, text, phrase), phrase.text, values))
+        return sighting
+
+
+def _span(phrase: Phrase, lowered: bytes) -> range:
+    found = phrase.pattern.search(lowered)
+    return range(*found.span()) if found else range(0)
+
+
+def _outermost(claims: Sequence[_Claim], lowered: bytes) -> Iterator[_Claim]:
+    """Of two failures, one whose words are only a part of the other's is the poorer reading."""
+    spans = [_span(phrase, lowered) if one.role.is_failure and not one.needs else None for one, phrase in claims]
+    wider = [span for span, (one, _) in zip(spans, claims, strict=True) if span and not one.general]
+    for claim, span in zip(claims, spans, strict=True):
+        if not (span and any(span != other and span[0] in other and span[-1] in other for other in wider)):
+            yield claim
+
+
+def _precedence(claim: _Claim) -> tuple[object, ...]:
+    signature, phrase = claim
+    last_resort = signature.general and signature.role is Role.WARNING
+    return last_resort, signature.general, list(Role).index(signature.role), -phrase.length, signature.id
+
+
+def _is_handled(signature: Signature, line: Line, start: int) -> bool:
+    if signature.fatal:
+        return False
+    if _CARRIES_ON.search(line.text, max(start - _EXCERPT, 0), start + _EXCERPT):
+        return True
+    caught = signature.category in _OFTEN_CAUGHT and signature.role is not Role.CONSEQUENCE
+    return caught and bool(_AS_WARNING.search(line.text, max(start - _EXCERPT, 0), start + 10))
+
+
+def _time_above(lines: list[bytes], place: int) -> float | None:
+    """A traceback has no time of its own."""
+    above = reversed(lines[max(place - _LOOK_BACK, 0) : place])
+    return next(filter(None, (time_in(text[:200].decode("latin-1")) for text in above)), None)
+
+
+def _excerpt(line: Line, text: bytes, phrase: Phrase) -> Line:
+    if len(text) <= _EXCERPT:
+        return line
+    start = _span(phrase, text.lower()).start
+    # Secrets go before the cut is made, which could part one from the name that gives it away.
+    before = redact(text[max(start - _EXCERPT, 0) : start].decode(errors="replace"))[-_EXCERPT // 4 :]
+    kept = before + redact(text[start : start + 2 * _EXCERPT].decode(errors="replace"))[: _EXCERPT - len(before)]
+    return replace(line, text=kept, message=kept)

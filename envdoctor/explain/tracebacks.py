@@ -1,0 +1,156 @@
+"""Follows Python tracebacks, one for each process, so that an exception is found whatever its name."""
+
+import re
+from dataclasses import dataclass, field
+
+from envdoctor.explain.lines import Line
+from envdoctor.explain.phrases import Phrase
+from envdoctor.explain.signatures import Role
+
+#: A line with one of these may start a traceback, or be an exception whose traceback was cut away.
+CUES = (Phrase("Traceback (most recent call last)"), Phrase("Error", partial=True), Phrase("Exception", partial=True))
+
+_CUE = re.compile(rb"Traceback \(|Error(?::|$)|Exception(?::|$)")
+_FRAME = re.compile(r'File "(?P<path>[^"]{1,500})", line \d+(?:, in (?P<function>\S+))?')
+_NAME = r"(?P<type>(?:[A-Za-z_]\w{0,60}\.){0,12}"
+_ANY_EXCEPTION = re.compile(
+    rf"{_NAME}(?:_?[A-Z][A-Za-z]*[a-z][A-Za-z0-9]*|(?<=\.)\w*(?:error|timeout)))(?::(?: |$)|\s*$)"
+)
+_NAMED_EXCEPTION = re.compile(
+    rf"(?<![\w.]){_NAME}(?:[A-Z]\w{{0,60}}Error|(?:[A-Z]\w{{0,60}})?Exception))(?::(?: |$)|\s*$)"
+)
+_CHAINED = re.compile(
+    r"During handling of the above exception|The above exception was the direct cause|Original Traceback"
+)
+_IGNORED = re.compile(r"Exception ignored|--- Logging error|Error in atexit")
+_LOGGED = re.compile(r"(?i)\bwarn|\bretry|\bignor|\bskipping|fall(?:ing|s)? ?back")
+#: The outermost frame of an exception that nothing caught.
+_OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap", "_bootstrap_inner", "_wrap", None)
+#: A traceback is given up after this many lines without a frame.
+_PATIENCE = 60
+#: An exception's message, or the next link of its chain, comes within this many lines.
+_TAIL = 6
+_MOST_FOLLOWED = 3000
+_MOST_KEPT = 500
+_LONGEST = 20_000
+
+
+@dataclass
+class Raised:
+    """An exception, with those that were raised in handling it."""
+
+    lines: list[Line] = field(default_factory=list)
+    #: The type of the first, and its message.
+    headline: str = ""
+    #: The innermost frame outside installed packages.
+    frame: Line | None = None
+    #: The traceback was printed by code that had caught it.
+    caught: bool = False
+    #: That code said that it carries on.
+    ignored: bool = False
+    #: A signature says more about it.
+    known: bool = False
+
+
+@dataclass
+class _Traceback:
+    raised: Raised
+    #: The number of its latest line.
+    latest: int
+    #: It has not come to its exception yet.
+    open: bool = True
+    #: The line above it reads like a warning.
+    logged: bool = False
+    frames: int = 0
+    chained: bool = False
+
+
+class Tracebacks:
+    def __init__(self) -> None:
+        self.raised: list[Raised] = []
+        #: Up to this line of the current file, every line should be fed.
+        self.until = 0
+        self._current: dict[object, _Traceback] = {}
+        self._followed = 0
+
+    def start_file(self) -> None:
+        self.until, self._followed = 0, 0
+        self._current.clear()
+
+    def wants(self, text: bytes) -> bool:
+        """Whether a line outside any traceback is worth feeding."""
+        return self._followed < _MOST_FOLLOWED and bool(_CUE.search(text))
+
+    def feed(self, line: Line, above: str) -> bool:
+        """Take in a line, given the text above it. Returns whether it is source code that a traceback quotes."""
+        if self._followed >= _MOST_FOLLOWED or len(line.text) > _LONGEST:
+            return False
+        current = self._of(line)
+        if current and _CHAINED.search(line.message):
+            current.chained, current.latest = True, line.number
+        if CUES[0].text in line.text:
+            raised = current.raised if current and current.chained else Raised(ignored=bool(_IGNORED.search(above)))
+            self._open(line, _Traceback(raised, line.number, logged=bool(_LOGGED.search(above))))
+        elif current and current.open:
+            return self._continue(current, line)
+        elif exception := _NAMED_EXCEPTION.match(line.message.lstrip()):
+            current = _Traceback(Raised(), line.number)
+            self._open(line, current)
+            self._close(current, line, exception.string)
+        return False
+
+    def is_ignored(self, line: Line) -> bool:
+        """Whether the line belongs to an exception that the program shrugged off."""
+        current = self._of(line)
+        return bool(current and current.raised.ignored and (current.open or current.latest == line.number))
+
+    def claim(self, line: Line, role: Role) -> None:
+        """A signature has matched this line. If it is an exception's, that exception needs no answer of its own."""
+        current = self._of(line)
+        if not current or current.open:
+            return
+        raised = current.raised
+        if raised.lines[-1].number == line.number:
+            raised.known |= role is not Role.CONSEQUENCE or len(raised.lines) == 1
+        elif role is Role.CAUSE or (role is not Role.CONSEQUENCE and raised.lines[-1].text.rstrip().endswith(":")):
+            raised.known |= role.is_failure
+
+    def _of(self, line: Line) -> _Traceback | None:
+        current = self._current.get(line.writer)
+        return current if current and line.number - current.latest <= (_PATIENCE if current.open else _TAIL) else None
+
+    def _open(self, line: Line, traceback: _Traceback) -> None:
+        self._followed += 1
+        self._current[line.writer] = traceback
+        self.until = max(self.until, line.number + (_PATIENCE if CUES[0].text in line.text else _TAIL))
+
+    def _continue(self, current: _Traceback, line: Line) -> bool:
+        raised = current.raised
+        if frame := _FRAME.search(line.message):
+            if not current.frames and not current.chained:
+                raised.caught = frame["function"] not in _OUTERMOST
+                raised.ignored |= raised.caught and current.logged
+            if not raised.lines and not re.search(r"-packages/|/lib/python|^<", frame["path"]):
+                raised.frame = line
+            current.frames += 1
+            current.latest = line.number
+            self.until = max(self.until, line.number + _PATIENCE)
+            return False
+        after_frame = line.number == current.latest + 1 and current.frames
+        exception = _ANY_EXCEPTION.match(line.message) if line.number - current.latest <= _TAIL else None
+        exception = exception or _NAMED_EXCEPTION.search(line.message)
+        if exception and not re.search(r"\b(?:raise|except)\b", line.message[: exception.start()]):
+            self._close(current, line, line.message[exception.start() :])
+            return False
+        return bool(after_frame and line.message.startswith("    ")) or line.message.lstrip().startswith("│")
+
+    def _close(self, current: _Traceback, line: Line, headline: str) -> None:
+        current.open, current.latest = False, line.number
+        raised = current.raised
+        if not raised.lines:
+            raised.headline = headline.strip()
+            self.raised.append(raised)
+            del self.raised[_MOST_KEPT // 2 : -_MOST_KEPT // 2]
+        raised.lines[_TAIL:] = []
+        raised.lines.append(line)
+        self.until = max(self.until, line.number + _TAIL)

@@ -1,0 +1,34 @@
+from fnmatch import fnmatchcase
+
+import pytest
+
+from envdoctor.explain import signatures
+from envdoctor.explain.signatures import Role
+from tests.support.logs import explained
+
+ALL = signatures.load()
+
+
+@pytest.mark.parametrize("signature", ALL, ids=lambda signature: signature.id)
+def test_each_example_shows_its_signature(signature):
+    signatures.validate(signature)
+
+    answer = explained(signature.example)
+
+    shown = {
+        Role.HARMLESS: answer.harmless,
+        Role.WARNING: answer.warnings,
+        Role.CONSEQUENCE: answer.consequences,
+    }.get(signature.role, [answer.cause])
+    assert [item.id for item in shown if item] == [signature.id]
+    assert (answer.cause is None) == (signature.role in (Role.HARMLESS, Role.WARNING))
+
+
+def test_no_built_in_id_is_used_twice():
+    assert len(signatures._built_in()) == len(ALL)
+
+
+def test_whatever_a_signature_explains_exists():
+    patterns = {pattern for signature in ALL for pattern in signature.explains}
+
+    assert [pattern for pattern in patterns if not any(fnmatchcase(one.id, pattern) for one in ALL)] == []
