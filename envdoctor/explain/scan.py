@@ -188,7 +188,7 @@ def _outermost(claims: Sequence[_Claim], lowered: bytes) -> Iterator[_Claim]:
     spans = [_span(phrase, lowered) if one.role.is_failure and not one.needs else None for one, phrase in claims]
     wider = [span for span, (one, _) in zip(spans, claims, strict=True) if span and not one.general]
     for claim, span in zip(claims, spans, strict=True):
-        if not (span and any(span != other and span[0] in other and span[-1] in other for other in wider)):
+        if not (span and any(span != other and span[0] == other[0] and span[-1] in other for other in wider)):
             yield claim
 
 
