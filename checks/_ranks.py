@@ -30,10 +30,8 @@ def rank_problem(trouble: Trouble, what: str, gpus: Sequence[str], fix: str) -> 
     error = step.error.split(": ", 1)[-1]
     printed = step.output.splitlines()
     warning = next((line.removeprefix("NCCL WARN ") for line in printed if line.startswith("NCCL WARN ")), None)
-    reason = warning if warning and step.ending is Ending.FAILED else error
-    outcome = step_problem(
-        replace(step, error=f"{reason.rstrip('.')}." if step.ending is Ending.FAILED else error), what, fix=fix
-    )
+    reason = f"{(warning or error).rstrip('.')}." if step.ending is Ending.FAILED else step.error
+    outcome = step_problem(replace(step, error=reason), what, fix=fix)
     where = listed(f"{rank} ({gpus[rank]})" if gpus else rank for rank in trouble.ranks)
     stage = f"rank{'s' * (len(trouble.ranks) > 1)} {where}, while {_STAGES.get(step.name, 'moving data')}"
     evidence = tuple(map(shorten, [f"{stage}: {error or step.ending}", *printed]))

@@ -103,4 +103,5 @@ def _change(switch: Switch) -> str:
 
 
 def experiment_lines(allreduce: Allreduce) -> list[str]:
-    return table((one.ending, f"allreduce {in_words(one.switches)}") for one in allreduce.experiments)
+    what = "NCCL's sends" if allreduce.passed else "allreduce"
+    return table((one.ending, f"{what} {in_words(one.switches)}") for one in allreduce.experiments)

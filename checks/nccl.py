@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from envdoctor.api import Allreduce, Category, Outcome, Status, check, count, ok, skip, warn
+from envdoctor.api import Action, Allreduce, Category, Outcome, Status, check, count, ok, skip
 
 from ._ranks import rank_problem
 from ._remedies import experiment_lines, in_words, meaning, workaround
@@ -17,6 +17,7 @@ _READ_THE_LOG = "Run the job with NCCL_DEBUG=INFO, and give its log to envdoctor
     after=[
         "driver.*",
         "gpu.context",
+        "gpu.lost",
         "gpu.fabric",
         "gpu.nvlink",
         "arch.nccl",
@@ -25,6 +26,7 @@ _READ_THE_LOG = "Run the job with NCCL_DEBUG=INFO, and give its log to envdoctor
         "library.unresolved",
         "settings.interface",
         "settings.network",
+        "settings.values",
         "container.shm",
         "container.numa",
         "container.imex",
@@ -38,30 +40,20 @@ def allreduce(run: Allreduce) -> Iterator[Outcome]:
     two hosts, which runs NCCL's bootstrap, plugin and network code, but no P2P.
 
     When it fails or hangs, it is run again with one change at a time: without the job's own NCCL settings, then without
-    cuMem host memory, cuMem, NVLS, each plugin, InfiniBand, P2P and SHM. The finding gives the smallest change that
+    cuMem host memory, NVLS, cuMem, each plugin, InfiniBand, P2P and SHM. The finding gives the smallest change that
     passes, what it costs, and the likely real cause. Such a change is a way round the fault, and seldom its cure.
     """
     if run.trouble is None:
         on = count(len(run.gpus), "GPU") if run.several_gpus else f"{count(len(run.gpus), 'rank')} of 1 GPU"
         yield ok(f"{run.version}, allreduce correct on {on}", evidence=[f"{run.path}, network {run.network}"])
         return
-    problem = rank_problem(
-        run.trouble, f"The allreduce of NCCL {run.version}" if run.version else "NCCL", run.gpus, _READ_THE_LOG
-    )
-    problem = replace(problem, evidence=(*problem.evidence, *experiment_lines(run)))
-    if run.trouble.step.name == "load" and run.version is None and problem.status is Status.FAIL:
-        yield replace(problem, category=Category.LIBRARY, subject=run.path, fix=f"Reinstall the package of {run.path}.")
-    elif run.remedy is None or problem.status is not Status.FAIL:
-        yield problem
-    elif not run.remedy:
-        yield replace(
-            problem, summary=f"{problem.summary.rstrip('.')}; it passed when run again, so the fault comes and goes."
+    if run.version:
+        yield _with_remedy(
+            rank_problem(run.trouble, f"The allreduce of NCCL {run.version}", run.gpus, _READ_THE_LOG), run
         )
     else:
-        gravest = meaning(run.remedy[-1])
-        summary = f"{problem.summary.rstrip('.')}; it passes {in_words(run.remedy)}."
-        fix = workaround(run.remedy)
-        yield replace(problem, summary=summary, fix=fix, category=gravest.category, action=gravest.action, log="")
+        problem = rank_problem(run.trouble, "Loading NCCL", run.gpus, f"Reinstall the package that holds {run.path}.")
+        yield replace(problem, category=Category.LIBRARY, subject=run.path)
 
 
 @check("nccl.send-receive", Category.P2P, after=["nccl.allreduce"])
@@ -75,8 +67,18 @@ def send_receive(run: Allreduce) -> Iterator[Outcome]:
     if not run.passed or len(run.gpus) < 2:
         yield skip(f"Not examined: {'there was one rank' if run.passed else 'the allreduce did not pass'}.")
     elif trouble:
-        problem = rank_problem(trouble, "NCCL's send and receive between all ranks", run.gpus, _READ_THE_LOG)
-        if problem.status is Status.FAIL and trouble.step.error.startswith("NcclError"):
-            yield warn(problem.summary, evidence=problem.evidence, fix=_READ_THE_LOG, category=Category.UNKNOWN)
-        else:
-            yield problem
+        problem = _with_remedy(rank_problem(trouble, "Sending between all ranks", run.gpus, _READ_THE_LOG), run)
+        refused = problem.status is Status.FAIL and trouble.step.error.startswith("NcclError")
+        yield replace(problem, status=Status.WARN, action=Action.FIX_LAUNCH) if refused else problem
+
+
+def _with_remedy(problem: Outcome, run: Allreduce) -> Outcome:
+    problem = replace(problem, evidence=(*problem.evidence, *experiment_lines(run)))
+    if run.remedy is None or problem.status is not Status.FAIL:
+        return problem
+    said = problem.summary.rstrip(".")
+    if not run.remedy:
+        return replace(problem, summary=f"{said}; it passed when run again, so the fault comes and goes.")
+    broadest = meaning(run.remedy[-1])
+    summary, fix = f"{said}; it passes {in_words(run.remedy)}.", workaround(run.remedy)
+    return replace(problem, summary=summary, fix=fix, category=broadest.category, action=broadest.action, log="")

@@ -9,6 +9,7 @@ from envdoctor.api import (
     Category,
     Ending,
     NcclTests,
+    Nvml,
     Outcome,
     Policy,
     Timing,
@@ -30,8 +31,15 @@ from envdoctor.api import (
 from ._bandwidth_floors import Floor, known_floor
 from ._ranks import lacked_memory, rank_problem
 
-#: What the loader and CUDA say of a program that was built for another image or another GPU.
-_MISBUILT = ("error while loading shared libraries", "symbol lookup error", "not found (required by", "no kernel image")
+#: What the loader, CUDA and MPI say of a program that was built for another image, GPU or launcher.
+_MISBUILT = (
+    "error while loading shared libraries",
+    "symbol lookup error",
+    "not found (required by",
+    "no kernel image",
+    "driver version is insufficient",
+    "MPI_Init",
+)
 
 
 def _rows(rows: Sequence[Timing]) -> list[str]:
@@ -81,12 +89,12 @@ def tests(run: NcclTests) -> Iterator[Outcome]:
 
 
 @check("nccl.bandwidth", Category.P2P, after=["nccl.allreduce", "nccl.send-receive", "nccl.tests"])
-def bandwidth(sweep: Bandwidth, allreduce: Allreduce | None, policy: Policy) -> Iterator[Outcome]:
+def bandwidth(sweep: Bandwidth, allreduce: Allreduce | None, nvml: Nvml | None, policy: Policy) -> Iterator[Outcome]:
     """The bus bandwidth of the largest allreduce reaches the floor for these GPUs.
 
     It is measured by nccl-tests, or else by the same sweep in envdoctor's own processes, up to 1 GiB. The built-in
     floors are for NVLink boards, and a miss warns. `node` under `[bandwidth]` in --config sets the site's own, and a
-    miss fails. Other work on the GPUs lowers the figure.
+    miss fails. A miss on GPUs that other processes were using is inconclusive.
     """
     gpus = len(sweep.gpu_names)
     evidence = [f"measured by {sweep.measured_by}", *_rows(sweep.rows)]
@@ -113,10 +121,13 @@ def bandwidth(sweep: Bandwidth, allreduce: Allreduce | None, policy: Policy) -> 
     summary = (
         f"The bus bandwidth of {gpus} x {sweep.gpu_names[0]} is {measured}, below the floor of {floor.bandwidth:g}."
     )
-    alarm = warn if site is None else fail
-    if site is None and allreduce and any(route.kind != "P2P" for route in allreduce.routes):
+    if nvml and allreduce and any(gpu.busy and gpu.pci in allreduce.gpus for gpu in nvml.gpus):
+        yield unfinished(
+            summary, evidence=evidence, fix="Other processes were using the GPUs. Run again when they are idle."
+        )
+    elif allreduce and site is None and any(route.kind != "P2P" for route in allreduce.routes):
         fix = "NCCL does not use P2P for every pair. Remove NCCL_P2P_DISABLE and NCCL_P2P_LEVEL if they are set."
-        yield alarm(summary, evidence=evidence, fix=fix, action=Action.FIX_LAUNCH)
+        yield warn(summary, evidence=evidence, fix=fix, action=Action.FIX_LAUNCH)
     else:
-        fix = "Run again on idle GPUs, without NCCL settings of your own. If it stays low, have the links tested."
-        yield alarm(summary, evidence=evidence, fix=fix)
+        fix = "Run again without NCCL settings of your own. If it stays low, drain the node and have its links tested."
+        yield (warn if site is None else fail)(summary, evidence=evidence, fix=fix)

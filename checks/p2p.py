@@ -29,7 +29,7 @@ from envdoctor.api import (
 from ._ranks import rank_problem
 from ._remedies import experiment_lines, workaround
 
-_GROUNDS = ["driver.*", "gpu.context", "gpu.fabric", "gpu.nvlink"]
+_GROUNDS = ["driver.*", "gpu.context", "gpu.lost", "gpu.fabric", "gpu.nvlink"]
 #: Gravest first.
 _BROKEN = {Arrival.CORRUPT: "arrive corrupted", Arrival.HUNG: "hang", Arrival.FAILED: "fail"}
 _CELLS = {Arrival.CORRECT: "ok", Arrival.UNSUPPORTED: "no", Arrival.UNTRIED: "?", Arrival.REFUSED: "refused"}
@@ -128,7 +128,7 @@ def pairs(peers: PeerCopies, allreduce: Allreduce | None) -> Iterator[Outcome]:
     elif broken:
         yield _broken_pairs(peers, broken, allreduce)
     elif untried and not peers.trouble:
-        summary = f"--timeout came with {len(untried)} of {len(copies)} copies between GPUs still to try."
+        summary = f"The test ended with {len(untried)} of {len(copies)} copies between GPUs still to try."
         under_way = _details(peers, [copy for copy in untried if copy.detail])
         yield unfinished(summary, evidence=[*under_way, *_copy_matrices(peers)], fix=_OUT_OF_TIME)
     elif untried:

@@ -29,14 +29,14 @@ def allreduce(
     library = job_nccl(libraries)
     with turn_on(ranks.gpus, lab):
         patience = min(max(lab.deadline.left / 4, TRANSFER_LIMITS[0]), TRANSFER_LIMITS[1])
-        session = ranks.run(partial(_reduce_and_exchange, patience), SIZES[-1])
+        session = ranks.run(partial(_work, SETUP_LIMIT, patience, True), SIZES[-1])
         stopped = session.trouble
         passed = stopped is None or stopped.step.name.endswith("exchange")
         whole = NcclLog(tuple(line for log in session.logs for line in log.lines))
         experiments: tuple[Experiment, ...] = ()
-        if stopped and not passed and stopped.step.name != "load" and stopped.step.ending is not Ending.CUT_SHORT:
+        if stopped and stopped.step.name != "load" and stopped.step.ending is not Ending.CUT_SHORT:
             changes = candidates(settings, whole, len(set(ranks.gpus)) > 1)
-            experiments = experiment(changes, partial(_trial, ranks, patience))
+            experiments = experiment(changes, partial(_trial, ranks, patience, passed))
     return Allreduce(
         passed,
         version=session.version,
@@ -53,24 +53,21 @@ def allreduce(
     )
 
 
-def _reduce(setup_limit: float, patience: float, team: Team) -> None:
+def _work(setup_limit: float, patience: float, exchange: bool, team: Team) -> None:
+    """An allreduce connects neighbours alone. The exchange makes NCCL choose a transport for every pair."""
     for size in SIZES:
         team.together("start_allreduce", size, limit=setup_limit)
         team.together("finish_allreduce", limit=patience)
+    if exchange:
+        team.together("start_exchange", EXCHANGE_SIZE, limit=setup_limit)
+        team.together("finish_exchange", limit=patience)
 
 
-def _reduce_and_exchange(patience: float, team: Team) -> None:
-    """An allreduce connects neighbours alone. The exchange makes NCCL choose a transport for every pair."""
-    _reduce(SETUP_LIMIT, patience, team)
-    team.together("start_exchange", EXCHANGE_SIZE, limit=SETUP_LIMIT)
-    team.together("finish_exchange", limit=patience)
-
-
-def _trial(ranks: Ranks, patience: float, change: Change) -> Ending:
+def _trial(ranks: Ranks, patience: float, exchange: bool, change: Change) -> Ending:
     deadline = ranks.lab.deadline.earlier(1)  # so that the failure itself is reported in time
     if not deadline.left:
         return Ending.CUT_SHORT
     limit = SETUP_LIMIT * EXPERIMENT_SHARE
-    work = partial(_reduce, limit, max(patience * EXPERIMENT_SHARE, TRANSFER_LIMITS[0]))
+    work = partial(_work, limit, max(patience * EXPERIMENT_SHARE, TRANSFER_LIMITS[0]), exchange)
     trouble = ranks.run(work, SIZES[-1], change, limit, deadline).trouble
     return trouble.step.ending if trouble else Ending.PASSED

@@ -17,15 +17,15 @@ _NO_SETTING = re.compile(r"NCCL_(VERSION|HOME|ROOT(_DIR)?|(INCLUDE|LIB)_DIR|CONF
 
 
 def candidates(settings: NcclSettings, log: NcclLog, several_gpus: bool) -> list[Change]:
-    """The changes worth trying, the one that costs the job least first. `log` is that of the failed run."""
+    """The changes worth trying, the narrowest first. `log` is that of the failed run."""
     own = [one for one in settings.effective if one.name not in REPLACED and not _NO_SETTING.fullmatch(one.name)]
     no_nvls = log.matches("NVLS multicast support is not") or log.matches(r"\d+ coll channels.* 0 nvls")
     switches = [
         ("NCCL_PROFILER_PLUGIN", "none", log.matches("PROFILER/Plugin: Loaded")),
         ("NCCL_CUMEM_HOST_ENABLE", "0", settings.since("2.23")),
+        ("NCCL_NVLS_ENABLE", "0", several_gpus and not no_nvls),
         ("NCCL_CUMEM_ENABLE", "0", True),
         ("NCCL_TUNER_PLUGIN", "none", log.matches("TUNER/Plugin: Using (?!internal)")),
-        ("NCCL_NVLS_ENABLE", "0", several_gpus and not no_nvls),
         ("NCCL_NET_PLUGIN", "none", not log.matches("NET/Plugin.*(Could not find|No plugin found)")),
         ("NCCL_IB_DISABLE", "1", log.network != "Socket" and not log.matches("NET/IB : No device found")),
         ("NCCL_P2P_DISABLE", "1", several_gpus),
@@ -54,7 +54,7 @@ def experiment(changes: Sequence[Change], trial: Callable[[Change], Ending]) -> 
 
 
 def _pare(change: Change, passes: Callable[[Change], bool]) -> None:
-    """Halve it while a half passes, then leave out each switch that can be spared, the costliest first."""
+    """Halve it while a half passes, then leave out each switch that can be spared, the broadest first."""
     while len(change) > 1:
         middle = len(change) // 2
         if not (half := next(filter(passes, [change[:middle], change[middle:]]), None)):

@@ -55,7 +55,8 @@ def peer_copies(lab: Lab, driver: CudaDriver) -> PeerCopies:
                 found, trouble = _Attempt(lab, gpus).run(pending)
                 results |= found
     whole = tuple(results.get(copy) or PeerCopy(*copy, Arrival.UNTRIED) for copy in sorted(copies))
-    return PeerCopies(tuple(map(address, gpus)), whole, trouble)
+    # A GPU that takes no new process after a hang must not hide the pair that hung.
+    return PeerCopies(tuple(map(address, gpus)), whole, None if results else trouble)
 
 
 def _start_team(lab: Lab, gpus: Sequence[CudaDevice]) -> Team:

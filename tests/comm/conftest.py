@@ -16,9 +16,9 @@ def node(tmp_path_factory):
 def check(node, tmp_path):
     """Runs the checks on communication on a stand-in machine."""
 
-    def run(*faults, gpus=8, options=(), **variables):
+    def run(*faults, gpus=8, only=("nccl", "p2p"), options=(), **variables):
         env = machine(node, *faults, gpus=gpus) | {"STANDIN_FOLDER": tmp_path} | variables
-        only = "--only", "nccl", "--only", "p2p"
-        return envdoctor("check", "--format", "json", "--python", sys.executable, *only, *options, env=env)
+        chosen = [f"--only={subject}" for subject in only]
+        return envdoctor("check", "--format", "json", "--python", sys.executable, *chosen, *options, env=env)
 
     return run

@@ -46,9 +46,9 @@ def test_every_switch_is_tried_where_it_could_matter():
     assert names(own, "TUNER/Plugin: Using ofi (v4)", "Using network IB") == [
         "no NCCL_ALGO",
         "NCCL_CUMEM_HOST_ENABLE=0",
+        "NCCL_NVLS_ENABLE=0",
         "NCCL_CUMEM_ENABLE=0",
         "NCCL_TUNER_PLUGIN=none",
-        "NCCL_NVLS_ENABLE=0",
         "NCCL_NET_PLUGIN=none",
         "NCCL_IB_DISABLE=1",
         "NCCL_P2P_DISABLE=1",

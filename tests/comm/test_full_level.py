@@ -8,8 +8,6 @@ from tests.support.elf import library
 from tests.support.nccl_tests import program, table
 
 FULL = "--level", "full"
-#: Leaves each GPU room for messages of 64 MiB.
-NEARLY_FULL = f"used={78 << 30}"
 
 
 def findings(result):
@@ -40,10 +38,11 @@ def test_output_that_proves_nothing_is_inconclusive(check, tmp_path, output):
     assert bandwidth["summary"].startswith("One GPU has no meaningful bus bandwidth")
 
 
-def test_our_own_sweep_finds_a_slow_node(check):
-    tests, bandwidth = findings(check("busbw=8", NEARLY_FULL, gpus=2, options=FULL))
+def test_our_own_sweep_fits_busy_gpus_and_does_not_blame_them(check):
+    result = check("busbw=8", f"used={78 << 30}", gpus=2, options=FULL)
+    tests, bandwidth = findings(result)
 
-    assert (tests["status"], bandwidth["status"], bandwidth["evidence"][0]) == ("skip", "warn", "measured by envdoctor")
+    assert (result.code, tests["status"], bandwidth["evidence"][0]) == (3, "skip", "measured by envdoctor")
     assert [line.split()[0] for line in bandwidth["evidence"][1:-1]] == ["1", "4", "16", "64", "256"]
     assert 0 < float(bandwidth["evidence"][-2].split()[-2]) <= 8
 

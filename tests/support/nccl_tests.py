@@ -11,7 +11,7 @@ def table(ranks=8, speeds=SPEEDS, wrong="0", root="      -1", after_half="", aft
         f"# nccl-tests version 2.19.6 nccl-headers=22803 nccl-library={nccl}",
         "# Using devices",
         *(f"#  Rank {at:2} Group  0 Pid    100 on       node device {at:2} [0000:1a:00] H100" for at in range(ranks)),
-        "#       size         count      type   redop    root     time   algbw   busbw  #wrong     time   algbw   busbw",
+        "#  size  count  type  redop  root  time  algbw  busbw  #wrong  time  algbw  busbw  #wrong",
     ]
     for size, speed in speeds.items():
         half = f"  {size / speed / 1000:7.1f}  {speed:6.2f}  {speed:6.2f}  {wrong:>6}{after_half}"

@@ -70,7 +70,7 @@ class Switch:
 
 @dataclass(frozen=True)
 class Experiment:
-    """The allreduce once more, with these changes."""
+    """The same work once more, with these changes."""
 
     switches: tuple[Switch, ...]
     ending: Ending
@@ -92,9 +92,10 @@ class Allreduce(Fact, key="allreduce", level=Level.STANDARD):
     #: Each rank's GPU, by PCI address. Where there is only one, two ranks share it and pose as two hosts.
     gpus: tuple[str, ...] = ()
     trouble: Trouble | None = None
-    experiments: tuple[Experiment, ...] = ()
     #: After a good allreduce, each rank sends to every other. This is where that stopped, if it did.
     exchange_trouble: Trouble | None = None
+    #: Reruns of whichever of the two stopped.
+    experiments: tuple[Experiment, ...] = ()
     routes: tuple[Route, ...] = ()
     #: Channels for reduction in the NVSwitch. 0 where NVLS is not in use.
     nvls_channels: int = 0
@@ -154,7 +155,7 @@ class PeerCopies(Fact, key="peer-copies", level=Level.STANDARD):
     #: Each process's GPU, by PCI address. Where there is only one, two processes share it.
     gpus: tuple[str, ...]
     copies: tuple[PeerCopy, ...] = ()
-    #: What stopped the probe outside a copy, if anything did.
+    #: What stopped the probe before its first copy, if anything did.
     trouble: Trouble | None = None
 
     @property
