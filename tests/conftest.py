@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -5,3 +6,22 @@ settings.register_profile(
 )
 settings.register_profile("fuzz", settings.get_profile("seeded"), derandomize=False, max_examples=5000)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup():
+    return (yield from _skipping_without_gcc())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    return (yield from _skipping_without_gcc())
+
+
+def _skipping_without_gcc():
+    try:
+        return (yield)
+    except FileNotFoundError as error:
+        if error.filename == "gcc":
+            pytest.skip("needs gcc, to build real ELF files")
+        raise

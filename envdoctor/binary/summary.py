@@ -10,9 +10,9 @@ from envdoctor.binary.elf import BadElf, ElfFile, Symbols
 from envdoctor.binary.marks import Marks, read_marks
 
 #: Raise it when `summarize` or `symbols` would answer differently, so that cached answers are dropped.
-REVISION = 1
+REVISION = 2
 
-DF_1_NODEFLIB = 0x800
+DF_BIND_NOW, DF_1_NOW, DF_1_NODEFLIB = 0x8, 0x1, 0x800
 NT_GNU_BUILD_ID = 3
 
 
@@ -28,6 +28,8 @@ class Elf:
     runpath: str | None = None
     #: Linked with -z nodefaultlib.
     no_default_folders: bool = False
+    #: Linked with -z now: all its symbols must resolve, even when it is opened lazily.
+    binds_now: bool = False
     versions_needed: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     versions_defined: tuple[str, ...] = ()
     build_id: str | None = None
@@ -58,6 +60,7 @@ def summarize(blob: Blob, path: str) -> Elf:
             rpath=rpath,
             runpath=runpath,
             no_default_folders=bool(file.tags.get(elf.DT_FLAGS_1, 0) & DF_1_NODEFLIB),
+            binds_now=bool(file.tags.get(elf.DT_FLAGS, 0) & DF_BIND_NOW or file.tags.get(elf.DT_FLAGS_1, 0) & DF_1_NOW),
             versions_needed=file.versions_needed(),
             versions_defined=file.versions_defined(),
             build_id=next(build_ids, None),

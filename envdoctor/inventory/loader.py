@@ -80,8 +80,9 @@ class Process:
             return Opened(None, tuple(problems))
         scope, new = self._with_dependencies([root], known, problems), self.objects[known:]
         problems += [problem for one in new for problem in self._lacking_versions(one)]
-        if not problems and not lazy:
-            problems += [problem for one in new for problem in self._lacking_symbols(one, self._global + scope)]
+        if not problems:
+            bound = [one for one in new if one.elf.binds_now or not lazy]
+            problems += [problem for one in bound for problem in self._lacking_symbols(one, self._global + scope)]
         if to_global:
             self._global += [one for one in scope if one not in self._global]
         return Opened(root, tuple(problems))

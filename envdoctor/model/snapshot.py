@@ -36,7 +36,7 @@ class Snapshot:
             return Absent("no machine was examined")
         if not self.level.includes(kind.level):
             return Absent(f"needs --level {kind.level}")
-        return Absent(f"this {'snapshot' if self.kind == 'machine' else self.kind} does not tell")
+        return Absent(f"the target gives no {kind.key} facts")
 
     def with_facts(self, *facts: Fact) -> "Snapshot":
         """A copy in which these facts are added or replaced."""

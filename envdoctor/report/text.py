@@ -99,12 +99,27 @@ def write_healthy(page: Page, findings: Sequence[Finding], verbose: bool = False
                     page.line(line, indent=INDENT + 4)
 
 
+def _write_skipped(page: Page, findings: Sequence[Finding], verbose: bool) -> None:
+    """Most checks are for hardware or packages that a given job lacks, so only the main reasons are shown unasked."""
+    groups = sorted(
+        not_examined(findings).items(), key=lambda group: (not group[0].startswith("needs"), -len(group[1]))
+    )
+    if verbose or len(groups) <= 2:
+        lines = [f"{listed(ids, len(ids) if verbose else 2)}: {reason}" for reason, ids in groups]
+    else:
+        shown = [group for group in groups if group[0].startswith("needs")] or groups[:1]
+        rest = sum(len(ids) for _, ids in groups[len(shown) :])
+        lines = [f"{count(len(ids), 'check')}: {reason}" for reason, ids in shown]
+        lines.append(f"{count(rest, 'more check')}, each for a reason that --verbose gives")
+    for line in lines:
+        page.prose(line, indent=INDENT, label="skip", style="dim")
+
+
 def write_report(page: Page, report: Report, verbose: bool = False) -> None:
     page.prose(f"{report.target}: {', '.join([*report.about, f'level {report.level}'])}", style="bold")
     page.gap()
     write_healthy(page, report.findings, verbose)
-    for reason, ids in not_examined(report.findings).items():
-        page.prose(f"{listed(ids, len(ids) if verbose else 2)}: {reason}", indent=INDENT, label="skip", style="dim")
+    _write_skipped(page, report.findings, verbose)
     problems = needs_attention(report.findings)
     dependants = _grouped((one for one in report.findings if one.because), lambda one: one.because)
     for same in _grouped(problems, lambda one: one.summary if one.unfinished else id(one)).values():

@@ -1,0 +1,76 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The real wheels (about 9 GB) and the benchmarks' inputs (about 25 GB) go here.
+export ENVDOCTOR_RIG ?= $(CURDIR)/.rig
+RIG := $(ENVDOCTOR_RIG)
+BENCHMARKS ?= check images preflight explain
+
+.PHONY: check test lint zipapp rig test-wheels test-rigs test-install fuzz bench faults docs wheel-entries clean
+
+check: $(VENV)/installed  ## Examine this machine. Options go in ARGS.
+	$(BIN)/envdoctor check $(ARGS)
+
+test: $(VENV)/installed-dev  ## The tests that need no GPU, no service and no large download.
+	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy envdoctor benchmarks tools examples/plugin/src
+	$(BIN)/lint-imports
+
+zipapp: $(VENV)/pyvenv.cfg  ## dist/envdoctor.pyz, with bytecode for ZIPAPP_PYTHON's minor version.
+	$(BIN)/python tools/build_zipapp.py dist/envdoctor.pyz $(ZIPAPP_PYTHON)
+
+test-wheels: $(VENV)/installed-dev $(RIG)/cuda/installed $(RIG)/wheels/downloaded  ## Against the real CUDA wheels.
+	$(BIN)/pytest -q -rs -m wheels $(ARGS)
+
+test-rigs: $(VENV)/installed-dev $(RIG)/cpu/installed  ## Against real Slurm, torchrun, podman and a registry.
+	$(BIN)/pytest -q -rs -m rig $(ARGS)
+
+test-install: $(VENV)/installed-dev  ## Every way to install, outside the checkout.
+	$(BIN)/pytest -q -rs -m install $(ARGS)
+
+fuzz: $(VENV)/installed-dev  ## The property tests, unseeded, with a hundred times the examples.
+	$(BIN)/pytest -q -m hypothesis --hypothesis-profile fuzz --timeout 0 $(ARGS)
+
+bench: $(VENV)/installed-dev rig  ## Every benchmark, each beside its peer.
+	@status=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
+
+faults: $(VENV)/installed-dev rig  ## The broken environments, put to envdoctor and to its peers.
+	$(BIN)/python -m benchmarks.faults $(ARGS)
+
+docs: $(VENV)/installed-dev  ## The generated pages.
+	$(BIN)/envdoctor checks list --format markdown --output docs/checks.md
+	$(BIN)/python -m tools.matrix_page > docs/matrix.md
+
+wheel-entries: $(VENV)/installed-dev  ## The matrix's entries for torch wheels, from the wheels' own metadata.
+	$(BIN)/python -m tools.wheel_entries $(ARGS)
+
+rig: $(RIG)/cuda/installed $(RIG)/cpu/installed $(RIG)/wheels/downloaded
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: $(VENV)/pyvenv.cfg pyproject.toml
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/pyvenv.cfg pyproject.toml
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@ $(VENV)/installed
+
+$(RIG)/cuda/installed: TORCH := 2.14.1
+$(RIG)/cpu/installed: TORCH := 2.13.0
+$(RIG)/cuda/installed $(RIG)/cpu/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==$(TORCH)
+	touch $@
+
+$(RIG)/wheels/downloaded: tests/wheels/donors.txt | $(RIG)/cuda/installed
+	xargs -n 1 $(RIG)/cuda/bin/python -m pip download --quiet --no-deps --dest $(@D) < $<
+	touch $@

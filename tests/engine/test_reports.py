@@ -1,0 +1,183 @@
+"""Every format keeps a stranger's text as text, keeps secrets out, and survives a reader that is gone."""
+
+import os
+import subprocess
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from envdoctor.model.fact import Level
+from envdoctor.model.finding import Category, Finding, Status
+from envdoctor.model.report import Report, Verdict
+from envdoctor.report import markdown
+from envdoctor.report.junit import junit
+from envdoctor.report.page import Page
+from envdoctor.report.text import write_report
+from envdoctor.util import shell
+from envdoctor.util.errors import InputError
+from envdoctor.util.files import write_file
+from envdoctor.util.secrets import redact
+from envdoctor.util.text import printable
+from tests.support.cli import ENVDOCTOR, clean_env, envdoctor
+
+hostile = st.text() | st.lists(
+    st.sampled_from([*"`*_[]()<>|#!&~-+=1.:/ \n\r\\$'\"", "\x1b[2J", "```", "http://x", "a"])
+).map("".join)
+STATIC = ["check", "--level", "static"]
+
+
+def finding(id, status, summary, **details):
+    return Finding(id, Category.LIBRARY, status, summary, **details)
+
+
+def as_text(*findings, width=80):
+    page = Page(width)
+    write_report(page, Report(Verdict.of(findings), "n1", Level.STANDARD, ("8 x H100",), findings, {}, True, 6))
+    return str(page)
+
+
+def test_a_healthy_subject_takes_one_line_and_the_verdict_comes_last():
+    report = as_text(
+        finding("nccl.version", Status.PASS, "2.21.5", headline=True),
+        finding("nccl.allreduce", Status.PASS, "allreduce correct", headline=True),
+        finding("nccl.quiet", Status.PASS, "Its title."),
+        finding("cudnn.mixed", Status.FAIL, "Two releases.", evidence=("9.1.0  /a",), fix="unset LD_PRELOAD"),
+        finding("cudnn.rnn", Status.SKIP, "Skipped.", because="cudnn.mixed"),
+        finding("library.hashes", Status.SKIP, "Not examined: needs --level full."),
+    )
+
+    assert report.splitlines() == [
+        "n1: 8 x H100, level standard",
+        "",
+        "ok    nccl  2.21.5, allreduce correct",
+        "skip  library.hashes: needs --level full",
+        "",
+        "FAIL  cudnn.mixed",
+        "      Two releases.",
+        "        9.1.0  /a",
+        "      fix:",
+        "        unset LD_PRELOAD",
+        "      skipped because of this: cudnn.rnn",
+        "",
+        "More: envdoctor checks show cudnn.mixed",
+        "Not ready: 1 failed, 3 passed, 2 skipped, in 6.0 s.",
+    ]
+
+
+@given(hostile)
+def test_text_cannot_steer_a_terminal(text):
+    report = as_text(finding("a.b", Status.FAIL, text, evidence=(text,), fix=text))
+
+    assert report.replace("\n", "").isprintable()
+
+
+@given(hostile)
+@example("1. <b>x</b> [a](b) _c_ www.x.y")
+def test_text_cannot_become_markdown(text):
+    parser = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+    inline = [child for token in parser.parse(markdown.text(text)) for child in token.children or ()]
+    [fence] = parser.parse(markdown.block([text]))
+
+    assert {child.type for child in inline} <= {"text"}
+    assert "".join(child.content for child in inline).replace("\u200b", "") == printable(text).strip()
+    assert fence.content == "".join(f"{printable(line)}\n" for line in text.split("\n"))
+
+
+@given(hostile)
+def test_text_cannot_break_junit(text):
+    findings = [
+        finding("a.b", Status.FAIL, text, evidence=(text,), subject=text),
+        finding("a.c", Status.SKIP, "x", unfinished=True),
+    ]
+    root = ElementTree.fromstring(junit({text: findings}, 1.0).encode())
+
+    assert [root.get(name) for name in ("tests", "failures", "errors")] == ["2", "1", "1"]
+    assert root.find(".//failure").get("message") == printable(text)
+
+
+@given(hostile.filter(lambda text: text.isascii() and "\0" not in text), st.sampled_from(["", "/old"]))
+def test_a_path_in_a_fix_stays_a_path(folder, before):
+    script = shell.prepend_to_path("P", folder) + '; printf %s "$P"'
+
+    assert subprocess.check_output(["sh", "-c", script], env={"P": before}).decode() == folder + (
+        before and f":{before}"
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "https://me:hunter2@host/x",
+        "WANDB_API_KEY=hunter2",
+        "{'hf_token': 'hunter2'}",
+        "AWS_SECRET_ACCESS_KEY: hunter2",
+        "train.py --password hunter2 --lr 1",
+        "Authorization: Bearer hunter2hunter2",
+        "using hf_hunter2hunter2hunter2hunter2",
+    ],
+)
+def test_secrets_are_hidden(text):
+    assert "hunter2" not in redact(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["max_tokens=512", "tokenizer: gpt2", "Unrecognized element token Rng", "docker://host#a/b:1"]
+)
+def test_what_is_no_secret_stays(text):
+    assert redact(text) == text
+
+
+@pytest.mark.parametrize(
+    "args", [["snapshot"], *(["check", "-v", "--format", form] for form in ("text", "json", "markdown", "junit"))]
+)
+def test_planted_secrets_reach_no_output(args):
+    env = {name: "hunter2" for name in ("HF_TOKEN", "NVIDIA_API_KEY", "NCCL_AUTH_TOKEN", "DATABASE")}
+    result = envdoctor(*args, env=env | {"TORCH_MIRROR": "https://me:hunter2@mirror/", "NCCL_TYPO": "password=hunter2"})
+
+    assert result.out
+    assert "hunter2" not in result.out + result.err
+
+
+def test_a_closed_pipe_keeps_the_exit_code():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([*ENVDOCTOR, *STATIC], stdout=writer, stderr=writer, env=clean_env())
+    os.close(writer)
+
+    assert done.returncode == envdoctor(*STATIC).code
+
+
+def test_a_full_disk_is_a_clear_error():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*ENVDOCTOR, *STATIC], stdout=full, stderr=subprocess.PIPE, text=True, env=clean_env())
+
+    assert (done.returncode, done.stderr) == (2, "envdoctor: Cannot write the report: No space left on device.\n")
+
+
+def test_a_write_that_fails_leaves_the_old_file_alone(tmp_path):
+    (tmp_path / "node.json").write_text("old")
+    command = [
+        "sh",
+        "-c",
+        'ulimit -f 1; exec "$@"',
+        "sh",
+        *ENVDOCTOR,
+        "snapshot",
+        "--level",
+        "static",
+        "-o",
+        "node.json",
+    ]
+
+    assert (
+        subprocess.run(
+            command, cwd=tmp_path, env=clean_env(PYTHONDONTWRITEBYTECODE="1"), capture_output=True
+        ).returncode
+        == 2
+    )
+    with pytest.raises(InputError, match="exists already"):
+        write_file(tmp_path / "node.json", "new", overwrite=False)
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"node.json": "old"}

@@ -1,0 +1,105 @@
+"""Children that misbehave."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from envdoctor.api import Ending, Interpreter, Lab
+from envdoctor.probes.process import OUTPUT_KEPT
+from envdoctor.util.clock import Deadline
+from tests.support.cli import ROOT
+
+HEAD = "import ctypes, os, signal, subprocess, sys, time\nfrom envdoctor_probe import *\n"
+
+
+@pytest.fixture
+def lab():
+    with Lab(
+        {"PATH": "/usr/bin:/bin", "RANK": "3", "PMIX_RANK": "3", "MASTER_ADDR": "n1", "NCCL_X": "1"},
+        Deadline.after(120),
+    ) as lab:
+        yield lab
+
+
+def gone(pid):
+    for _ in range(500):
+        try:
+            if Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z":
+                return True
+        except OSError:
+            return True
+        time.sleep(0.02)
+    return False
+
+
+@pytest.mark.parametrize(
+    ("code", "ending", "error"),
+    [
+        ("pass", Ending.PASSED, ""),
+        ("raise Skip('no GPU')", Ending.SKIPPED, "no GPU"),
+        ("raise ValueError('odd')", Ending.FAILED, "ValueError: odd"),
+        ("os._exit(0)", Ending.FAILED, "exit code 0"),
+        ("ctypes.string_at(0)", Ending.CRASHED, "SIGSEGV"),
+    ],
+)
+def test_how_a_step_ends(lab, code, ending, error):
+    run = lab.run(f"{HEAD}with step('first'): note(seen=1)\nwith step('second'): {code}")
+
+    assert [(step.name, step.ending, step.error) for step in run.steps] == [
+        ("first", Ending.PASSED, ""),
+        ("second", ending, error),
+    ]
+    assert run.values == {"seen": 1}
+
+
+def test_a_hang_is_killed_with_its_children_and_shows_its_stack(lab):
+    code = "note(pids=[os.getpid(), subprocess.Popen(['sleep', '600'], preexec_fn=os.setpgrp).pid])\n"
+    code += "signal.signal(signal.SIGTERM, signal.SIG_IGN)\ndef stuck(): time.sleep(600)\nwith step('wait', limit=1): stuck()"
+    run = lab.run(HEAD + code)
+
+    assert (run.trouble.name, run.trouble.ending) == ("wait", Ending.HUNG)
+    assert run.trouble.stack[0].endswith("in stuck")
+    assert all(map(gone, run.values["pids"]))
+
+
+def test_the_commands_deadline_is_no_verdict_on_the_step():
+    with Lab({}, Deadline.after(1)) as lab:
+        assert lab.run(f"{HEAD}with step('wait', limit=600): time.sleep(600)").trouble.ending is Ending.CUT_SHORT
+
+
+def test_a_flood_keeps_its_start_and_its_end(lab):
+    run = lab.run(f"{HEAD}with step('talk'): print('start', 'x' * 50_000_000, 'end')")
+
+    assert run.output.startswith("start") and run.output.endswith("end\n")
+    assert len(run.output) < 3 * OUTPUT_KEPT
+
+
+def test_a_child_has_the_jobs_settings_but_not_its_rank_or_our_packages(lab):
+    run = lab.run(f"{HEAD}import importlib.util as u\nnote(env=list(os.environ), typer=u.find_spec('typer'))")
+
+    assert {"NCCL_X", "RANK", "PMIX_RANK", "MASTER_ADDR"} & set(run.values["env"]) == {"NCCL_X"}
+    assert run.values["typer"] is None
+
+
+def test_an_interpreter_that_cannot_start(lab):
+    assert "cannot start /gone/python" in lab.run("", interpreter=Interpreter("/gone/python")).trouble.error
+
+
+def test_children_die_with_a_doctor_that_is_killed():
+    child = HEAD + "send([os.getpid(), subprocess.Popen(['sleep', '600']).pid]); time.sleep(600)"
+    doctor = f"""
+import os
+from envdoctor.probes.lab import Lab
+from envdoctor.util.clock import Deadline
+print(*Lab(os.environ, Deadline()).start({child!r}).receive(), flush=True)
+os.kill(os.getpid(), 9)
+"""
+    pids = subprocess.run(
+        [sys.executable, "-c", doctor], cwd=ROOT, capture_output=True, text=True, env=os.environ
+    ).stdout.split()
+
+    assert len(pids) == 2 and all(map(gone, pids))
