@@ -36,9 +36,15 @@ def removal(setting: Setting) -> str:
     return unset(setting.name)
 
 
+def assignment(name: str, value: str) -> str:
+    """A value that begins with `=` gets quotes: without them it looks like a typo, and zsh expands it."""
+    plain = export(name, value)
+    return f"export {name}='{value}'" if plain.startswith(f"export {name}==") else plain
+
+
 def change(setting: Setting, value: str) -> str:
     """The environment wins over a conf file, so this works where the file is read-only."""
-    fix = export(setting.name, value)
+    fix = assignment(setting.name, value)
     return commented(fix, f"or change {setting.origin}") if setting.file else fix
 
 

@@ -169,7 +169,7 @@ def numa(
         yield warn(summary, fix=fix)
 
 
-@check("container.devices", Category.CONTAINER)
+@check("container.devices", Category.CONTAINER, after=["driver.stub", "driver.compat"])
 def devices(
     container: Container, driver: KernelDriver, level: Level, host: Host | None, cuda: CudaDriver | None
 ) -> Iterator[Outcome]:
@@ -214,7 +214,7 @@ def imex(
     host: Host | None,
     allreduce: Allreduce | None,
 ) -> Iterator[Outcome]:
-    """A multi-node NVLink system has an IMEX channel.
+    """If the GPUs are on multi-node NVLink, there is an IMEX channel.
 
     On GB200 and GB300, NCCL shares memory through the IMEX daemon, even inside one node. Without a channel in
     /dev/nvidia-caps-imex-channels, NCCL from 2.25 refuses to start, and older releases do without NVLink between nodes.

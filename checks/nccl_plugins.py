@@ -62,6 +62,12 @@ def _interface(plugin: NcclPlugin) -> str:
     return f" (v{plugin.interface})" if plugin.interface else ""
 
 
+def _loads(plugin: NcclPlugin) -> Outcome:
+    if plugin.exports is None:
+        return skip(f"Not examined: the symbols of {plugin.path} cannot be read.", subject=plugin.path)
+    return ok(f"{plugin.kind} plugin loads{_interface(plugin)}", evidence=_evidence(plugin))
+
+
 @check("plugin.net", Category.NETWORK)
 def net(
     plugins: NcclPlugins, settings: NcclSettings, level: Level, rdma: Rdma | None, allreduce: Allreduce | None
@@ -103,7 +109,7 @@ def net(
     else:
         for plugin in wanted[: wanted.index(loaded)]:
             yield info(f"{_dropped(plugin, plugins)}; the next in the list loads.", subject=plugin.path)
-        yield ok(f"net plugin loads{_interface(loaded)}", evidence=_evidence(loaded))
+        yield _loads(loaded)
 
 
 def _dropped_at_start(plugin: NcclPlugin, chosen: str, complaints: list[str], rdma: Rdma | None) -> Outcome:
@@ -133,7 +139,7 @@ def _other(kind: str, plugins: NcclPlugins, settings: NcclSettings, allreduce: A
             summary = f"NCCL dropped the {kind} plugin {plugin.path}: {complaints[0].rstrip('.')}."
             yield warn(summary, fix=without(plugin, "build it for this NCCL"), subject=plugin.path)
         elif plugin.loads:
-            yield ok(f"{kind} loads{_interface(plugin)}", evidence=_evidence(plugin))
+            yield _loads(plugin)
         elif plugin.path or plugin.asked_by:
             subject, action = plugin.path or plugin.tried[-1], Action.FIX_IMAGE if plugin.path else None
             summary = f"{_dropped(plugin, plugins)}."

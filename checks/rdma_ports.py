@@ -30,7 +30,7 @@ from envdoctor.api import (
 )
 
 from ._rdma import LINK_LAYERS, NO_PORT, lost_rdma, named, port_table, selected, selection, switched_off, usable_ports
-from ._settings import at_run_time, change, removal, shown
+from ._settings import assignment, at_run_time, change, removal, shown
 
 MEND_LINK = "Check the cable, the transceiver and the switch port; a port in INIT waits for a subnet manager."
 
@@ -187,7 +187,7 @@ def hca(rdma: Rdma, settings: NcclSettings, level: Level, container: Container |
     elif len(layers) > 1:
         mixed = f"{layers['InfiniBand']} InfiniBand and {layers['Ethernet']} RoCE ports"
         summary = f"NCCL may use {mixed}, which cannot talk to each other"
-        fix = export(
+        fix = assignment(
             "NCCL_IB_HCA",
             _exactly([port for port in taken if port.link_layer == max(LINK_LAYERS, key=layers.__getitem__)]),
         )

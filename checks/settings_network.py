@@ -18,7 +18,6 @@ from envdoctor.api import (
     VerbsLibrary,
     check,
     commented,
-    export,
     fail,
     info,
     listed,
@@ -29,7 +28,7 @@ from envdoctor.api import (
     warn,
 )
 
-from ._settings import at_run_time, change, origin, removal, shown
+from ._settings import assignment, at_run_time, change, origin, removal, shown
 
 #: Interfaces that lead to containers, virtual machines or the BMC, and that NCCL does not avoid by itself.
 LOCAL_ONLY = (
@@ -96,7 +95,7 @@ def interface(interfaces: Interfaces, settings: NcclSettings, level: Level) -> I
         yield warn(
             f"{f'With {shown(asked)}, ' if asked else ''}NCCL picks {using}, which other nodes cannot reach.",
             evidence=there,
-            fix=export("NCCL_SOCKET_IFNAME", f"={best.name if best else 'lo'}"),
+            fix=assignment("NCCL_SOCKET_IFNAME", f"={best.name if best else 'lo'}"),
             subject=first.name,
         )
     elif asked and (strays := [choice.name for choice in chosen[1:] if choice.name != "lo" and not _leads_out(choice)]):
@@ -119,7 +118,7 @@ def network(
     rdma: Rdma | None,
     allreduce: Allreduce | None,
 ) -> Iterator[Outcome]:
-    """The network that NCCL_NET demands is there.
+    """If NCCL_NET demands a network, that network is there.
 
     Without NCCL_NET, NCCL falls back from a plugin to `IB` and then to `Socket`. With it, NCCL refuses to start unless
     the network of that name loads and has a device.
@@ -140,6 +139,7 @@ def network(
         elif library and not library.path and not rdma:  # with a card, rdma.library says so
             reason = "libibverbs is not installed"
         else:
+            yield ok("IB is there") if rdma else skip(f"Not examined: {shown(asked)} depends on the machine.")
             return
     elif plugins is None:
         yield skip(f"Not examined: it is not known which plugin could serve {shown(asked)}.")
@@ -152,6 +152,7 @@ def network(
     elif allreduce and allreduce.network is None and any(map(_refusal, allreduce.network_log)):
         reason = f"the plugin {plugin.path} has another name, or no device"
     else:
+        yield skip(f"Not examined: only a running plugin tells whether it serves {shown(asked)}.")
         return
     summary = f"NCCL cannot start with {shown(asked)}: {reason}."
     yield at_run_time(level, summary, evidence=[origin(asked)], fix=fix, subject=asked.name)

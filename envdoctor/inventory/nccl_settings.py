@@ -23,10 +23,10 @@ def nccl_settings(target: Target, environment: Environment, libraries: Libraries
     library = libraries.main("nccl") if libraries else None
     version = library.version if library else None
     effective = {name: Setting(name, value) for name, value in environment.variables.items() if name[:5] == "NCCL_"}
-    files = [path for path in dict.fromkeys([_user_file(target, version), "/etc/nccl.conf"]) if target.fs.is_file(path)]
+    contents = {path: target.fs.read(path, CONF_LIMIT) for path in (_user_file(target, version), "/etc/nccl.conf")}
+    files = {path: data.decode(errors="replace") for path, data in contents.items() if data is not None}
     overridden, malformed = [], []
-    for path in files:
-        text = (target.fs.read(path, CONF_LIMIT) or b"").decode(errors="replace")
+    for path, text in files.items():
         for setting in _read_conf(text.replace("\r\n", "\n") if nccl_since(version, "2.30") else text, path):
             meant = _MEANT.fullmatch(setting.name.removeprefix("\ufeff"))
             if not meant or not LISTED.fullmatch(meant[1]) or is_secret_name(meant[1]):

@@ -67,7 +67,7 @@ def test_sound_plugins_load_with_the_highest_interface_that_both_know(node, lib)
     plugin(lib / "libnccl-tuner.so", "ncclTunerPlugin_v4")
     said = {one.id: one.summary for one in node.examine({"LD_LIBRARY_PATH": lib})}
 
-    assert (said["plugin.net"], said["plugin.tuner"]) == ("net plugin loads (v11)", "tuner loads (v4)")
+    assert (said["plugin.net"], said["plugin.tuner"]) == ("net plugin loads (v11)", "tuner plugin loads (v4)")
 
 
 def test_an_unresolved_symbol_is_named_as_the_real_loader_names_it(node, lib):

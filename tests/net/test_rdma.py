@@ -216,7 +216,7 @@ def test_two_link_layers_matter_between_nodes(node, examine):
     node.card("mlx5_2", layer="Ethernet")
 
     assert alarms(examine()) == []
-    assert [alarm.fix for alarm in alarms(examine(Container(nodes=2)))] == ["export NCCL_IB_HCA==mlx5_0:1,mlx5_1:1"]
+    assert [alarm.fix for alarm in alarms(examine(Container(nodes=2)))] == ["export NCCL_IB_HCA='=mlx5_0:1,mlx5_1:1'"]
 
 
 @pytest.mark.parametrize(

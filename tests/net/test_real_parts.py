@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from envdoctor.api import Interfaces, NcclSettings, nccl_interfaces
 from envdoctor.model.codec import structure
 from tests.support.cli import ENVDOCTOR, clean_env
+from tests.support.elf import library
 from tests.support.rdma import Node
 
 NETWORK = """
@@ -33,6 +35,15 @@ CONFS = [
 ]
 
 
+START_NCCL = f"""{sys.executable} -Sc 'from ctypes import *; CDLL("libnccl.so.2").ncclGetUniqueId(c_buffer(128))'"""
+ENV_PLUGIN = "char *getenv(const char *); static int fine(void) { return 0; } int elsewhere(void);"
+
+
+def real_nccl():
+    rig = Path(os.environ.get("ENVDOCTOR_RIG", ".rig")).resolve()
+    return next(rig.glob("cuda/lib/*/site-packages/nvidia/nccl/lib/libnccl.so.2"))
+
+
 def in_namespaces(script, *argv, **env):
     if subprocess.run(["unshare", "-mn", "true"], capture_output=True).returncode:
         pytest.skip("needs the right to make namespaces")
@@ -43,15 +54,14 @@ def in_namespaces(script, *argv, **env):
 @pytest.mark.wheels
 def test_the_real_nccl_picks_the_interface_that_is_predicted(tmp_path):
     """ncclGetUniqueId reads the settings and picks the interface, and needs no GPU."""
-    venv = Path(os.environ.get("ENVDOCTOR_RIG", ".rig")).resolve() / "cuda"
-    [nccl] = venv.glob("lib/*/site-packages/nvidia/nccl/lib/libnccl.so.2")
+    nccl = real_nccl()
     for number, conf in enumerate(CONFS):
         (tmp_path / f"{number}.conf").write_bytes(conf.encode() + b"\n")
     each = f"""
     for file in {tmp_path}/*.conf; do
         export NCCL_CONF_FILE=$file
         "$@" snapshot --level static --output $file.json
-        {venv}/bin/python -Sc "from ctypes import *; CDLL('{nccl}').ncclGetUniqueId(c_buffer(128))" > $file.log
+        {START_NCCL} > $file.log
     done
     """
     done = in_namespaces(NETWORK + each, *ENVDOCTOR, NCCL_DEBUG="INFO", LD_LIBRARY_PATH=nccl.parent)
@@ -68,6 +78,26 @@ def test_the_real_nccl_picks_the_interface_that_is_predicted(tmp_path):
         picked = re.findall(r"Bootstrap ?: Using ([^:]+):([^<%]+)", log)
         assert picked == [(one.name, one.address) for one in predicted], conf
         assert picked or "no socket interface found" in log
+
+
+@pytest.mark.wheels
+@pytest.mark.parametrize(
+    ("exported", "logged", "status"),
+    [
+        ('ncclEnvPlugin_v1[] = {"ours", fine, fine, getenv}', "Successfully loaded external env plugin", "pass"),
+        ('ncclEnvPlugin_v9[] = {"ours", fine, fine, getenv}', "is unsupported", "warn"),
+        ('ncclEnvPlugin_v1[] = {"ours", elsewhere, fine, getenv}', "undefined symbol: elsewhere", "warn"),
+    ],
+)
+def test_the_real_nccl_keeps_or_drops_a_plugin_as_predicted(tmp_path, exported, logged, status):
+    """The env plugin is opened by the same code as the others, and before NCCL needs a GPU."""
+    library(tmp_path / "libnccl-env-ours.so", f"{ENV_PLUGIN} void *{exported};")
+    argv = [*ENVDOCTOR, "check", "--level", "static", "--only", "plugin.env", "--format", "json"]
+    env = {"LD_LIBRARY_PATH": f"{real_nccl().parent}:{tmp_path}", "NCCL_ENV_PLUGIN": "ours", "NCCL_DEBUG": "INFO"}
+    done = in_namespaces(f'ip link set lo up; {START_NCCL} >&2; "$@"', *argv, **env)
+
+    assert logged in done.stderr
+    assert json.loads(done.stdout)["findings"][0]["status"] == status
 
 
 @pytest.mark.rig
