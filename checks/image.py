@@ -87,7 +87,7 @@ def drift(
     combination; other checks fail it if it breaks a rule. A library that differs only from torch's pin is left to
     library.pinned and library.requirements.
     """
-    rows = [_Row(one, found) for one in known.expectations if (found := _found(one, components, packages))]
+    rows = [_Row(one, found) for one in known.expectations if (found := _found(one, known, packages))]
     cells = [
         (row.expected.component, row.expected.version, row.found, row.expected.origin, "differs" if row.differs else "")
         for row in rows
@@ -115,10 +115,12 @@ def drift(
         yield warn(summary, evidence=evidence, fix=remedy.fix, action=remedy.action, subject=row.expected.component)
 
 
-def _found(expected: Expectation, components: Components, packages: Packages | None) -> str | None:
+def _found(expected: Expectation, known: KnownGood, packages: Packages | None) -> str | None:
     """None where the target does not tell."""
-    gone = expected.component in _PACKAGES and expected.component not in components and packages and packages.complete
-    return _MISSING if gone and expected.certain else components.version(expected.component)
+    gone = (
+        expected.component in _PACKAGES and expected.component not in known.versions and packages and packages.complete
+    )
+    return _MISSING if gone and expected.certain else known.versions.get(expected.component)
 
 
 def _difference(rows: list[_Row]) -> str:

@@ -11,6 +11,7 @@ from envdoctor.model.facts import CompatDriver, Entry, Environment, Identity, In
 from envdoctor.model.known_good import Expectation, KnownGood, Origin
 from envdoctor.model.snapshot import Snapshot
 from envdoctor.model.vendor_versions import same_build, series
+from envdoctor.model.versions import same_release
 
 #: The components that belong to the machine, not to the image.
 _HOST = ("driver", "kernel-driver", "nvml")
@@ -21,13 +22,14 @@ def known_good(snapshot: Snapshot, baseline: Snapshot | None, catalog: Catalog) 
     if entry := snapshot.get(Entry):
         compat = CompatDriver(entry.compat_driver) if entry.compat_driver else None
         known = KnownGood(Identity(entry.name, build=entry.build, ngc=entry.ngc, compat=compat), image=entry)
-        return replace(known, expectations=tuple(_of_baseline(baseline)))
+        return replace(known, expectations=tuple(_of_baseline(baseline)), versions=entry.versions)
     identity = identity_of(snapshot)
     known = KnownGood(
         identity,
         recorded=_recorded(snapshot, identity, catalog.site.values()),
         image=shipped_entry(identity.base) if identity.base else None,
         wheel=_wheel(snapshot),
+        versions=image_versions(snapshot),
     )
     strongest: dict[str, Expectation] = {}
     for expectation in (*_of_baseline(baseline), *_of_image(snapshot, known)):
@@ -47,9 +49,16 @@ def identity_of(snapshot: Snapshot) -> Identity:
 
 
 def image_versions(snapshot: Snapshot) -> dict[str, str]:
-    """The versions of the components that stay the same on another machine."""
-    components, torch = snapshot.components(), snapshot.get(Torch)
+    """The versions of the components that stay the same on another machine, and at another level.
+
+    A module may spell its version otherwise than its metadata (0.2.12+gitc52063f for 0.2.12.dev20240920), and only a
+    probe hears the module. So the metadata is used where both name one release. torch's own is read at every level.
+    """
+    components, torch, packages = snapshot.components(), snapshot.get(Torch), snapshot.get(Packages) or Packages()
     versions = {name: one.version for name, one in components.items() if one.version and name not in _HOST}
+    for name, package in packages.components().items():
+        if name != "torch" and package.version and same_release(package.version, versions.get(name, "")):
+            versions[name] = package.version
     return ({"cuda": torch.cuda} if torch and torch.cuda else {}) | versions
 
 

@@ -1,7 +1,7 @@
 """What an image should hold, and the machine that it is judged for. Checks ask for these by type, as for facts."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from envdoctor.model.advisory import Advisory
 from envdoctor.model.compatibility import CudaTable, TransformerEngineNeeds
@@ -69,6 +69,8 @@ class KnownGood:
     wheel: Entry | None = None
     #: The strongest for each component.
     expectations: tuple[Expectation, ...] = ()
+    #: What it does hold, as an entry would record it.
+    versions: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

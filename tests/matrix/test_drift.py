@@ -1,6 +1,6 @@
 import pytest
 
-from envdoctor.api import Basis, Entry, FoundBy, Libraries, Package, Packages, Status, Torch
+from envdoctor.api import Basis, Component, Entry, FoundBy, How, Libraries, Package, Packages, Status, Torch, TorchRun
 from envdoctor.inventory.identity import identity, recognise
 from envdoctor.matrix.entry_file import file_name, write_entry
 from envdoctor.model.facts import Environment
@@ -132,6 +132,13 @@ def test_two_nightlies_differ_after_the_plus():
 
 def test_a_baseline_on_another_driver_has_not_drifted():
     assert alarms(running(wheels(), "595.45.04", "13.2"), running(wheels(), "580.95.05", "13.0")) == []
+
+
+@pytest.mark.parametrize(("imported", "drifted"), [("0.2.12+gitc52063f", []), ("0.2.15+git1234567", ["nvfuser"])])
+def test_a_modules_own_spelling_of_its_version_is_no_drift(imported, drifted):
+    static = wheels(extra=[("nvfuser", "0.2.12.dev20240920")])
+    run = TorchRun(observed={"nvfuser": Component(imported, how=How.OBSERVED)})
+    assert [one.subject for one in alarms(running(static, "580.95.05", "13.0", run), static)] == drifted
 
 
 def test_what_an_entry_is_unsure_of_is_only_noted():
