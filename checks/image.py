@@ -150,6 +150,9 @@ def _package_cause(
         fix = commented(uninstall, f"That uncovers {hidden.version} in {hidden.folder}.")
         return f"the copy in {package.folder} hides another", Remedy(fix)
     if name == "torch" and known.identity.ngc and ".nv" not in package.version:
+        if interpreter and interpreter.kind != "system":
+            fix = f"Use the image's own Python, or a venv with --system-site-packages and no torch.\n{_OR_RECORD}"
+            return f"{interpreter.prefix} has a torch of its own in place of NGC's", Remedy(fix)
         fix = f"Build again from {known.identity.name}, and install what depends on torch with --no-deps.\n{_OR_RECORD}"
         return f"{installer} replaced NGC's torch, probably for a package that requires another", Remedy(fix)
     return f"{installer} put it in {package.editable or package.folder}", None

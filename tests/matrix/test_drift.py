@@ -1,6 +1,19 @@
 import pytest
 
-from envdoctor.api import Basis, Component, Entry, FoundBy, How, Libraries, Package, Packages, Status, Torch, TorchRun
+from envdoctor.api import (
+    Basis,
+    Component,
+    Entry,
+    FoundBy,
+    How,
+    Interpreter,
+    Libraries,
+    Package,
+    Packages,
+    Status,
+    Torch,
+    TorchRun,
+)
 from envdoctor.inventory.identity import identity, recognise
 from envdoctor.matrix.entry_file import file_name, write_entry
 from envdoctor.model.facts import Environment
@@ -85,6 +98,11 @@ def test_pip_replacing_ngcs_torch_is_one_warning_that_says_so():
     assert warning.summary.startswith(f"{NGC} has torch 2.9.0a0+145a3a7, but the job gets 2.11.0+cu130")
     assert "pip replaced NGC's torch" in warning.summary
     assert ["nccl", "2.27.7", "2.28.9"] in [line.split()[:3] for line in warning.evidence]
+
+
+def test_a_venv_with_its_own_torch_is_not_said_to_have_replaced_ngcs():
+    venv = Interpreter("/venv/bin/python", prefix="/venv", kind="venv")
+    assert "/venv has a torch of its own" in alarms(wheels(venv, variables=NGC_VARIABLES))[0].summary
 
 
 def test_a_torch_that_only_hides_ngcs_can_be_uninstalled():
