@@ -6,8 +6,8 @@ from envdoctor.api import (
     Advisories,
     Advisory,
     Category,
-    Components,
     Environment,
+    KnownGood,
     Machine,
     Outcome,
     Packages,
@@ -26,7 +26,7 @@ from envdoctor.api import (
 @check("advisory.known-bugs", Category.LIBRARY_BUG, after=["arch.torch", "arch.cuda", "arch.nccl"])
 def known_bugs(
     advisories: Advisories,
-    components: Components,
+    known: KnownGood,
     machine: Machine,
     packages: Packages | None,
     environment: Environment | None,
@@ -37,18 +37,17 @@ def known_bugs(
     so matches every recent release, shows with --verbose alone. A finding's subject is the advisory's id, for waivers.
     docs/matrix.md lists them all, with their sources.
     """
-    versions = {package.name: package.version for package in packages.installed} if packages else {}
-    known = {**versions, **{name: components.version(name) for name in components}}
-    known |= {"driver": machine.driver, "driver-cuda": machine.cuda}
-    if not components:
+    versions: dict[str, str | None] = {one.name: one.version for one in packages.installed} if packages else {}
+    versions |= {**known.versions, "driver": machine.driver, "driver-cuda": machine.cuda}
+    if not known.versions and not machine.driver:
         yield skip("Not examined: no part of the GPU stack is known.")
         return
     variables = environment.variables if environment else {}
-    matching = [one for one in advisories.known if one.applies(known, machine.gpus, variables)]
+    matching = [one for one in advisories.known if one.applies(versions, machine.gpus, variables)]
     general = [one for one in matching if one.open_ended]
     particular = [one for one in matching if not one.open_ended]
     for advisory in particular:
-        yield _outcome(advisory, listed(advisory.culprits(known)))
+        yield _outcome(advisory, listed(advisory.culprits(versions)))
     if general or not particular:
         words = [] if particular else ["none for these versions"]
         words += [f"{count(len(general), 'general note')} (--verbose)"] if general else []

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from envdoctor.api import (
     Build,
     Category,
-    Components,
     Environment,
     Interpreter,
+    KnownGood,
     Libraries,
     Machine,
     Outcome,
@@ -32,7 +32,7 @@ _NO_ENGINE = "Not examined: no Transformer Engine is known."
 @check("cudnn.torch", Category.LIBRARY, after=["library.*", "cudnn.mixed-copies"])
 def cudnn_for_torch(
     build: Build,
-    components: Components,
+    known: KnownGood,
     libraries: Libraries | None,
     environment: Environment | None,
     interpreter: Interpreter | None,
@@ -42,8 +42,8 @@ def cudnn_for_torch(
     torch wants the major version that it was compiled against and a minor version no lower. Otherwise it raises "cuDNN
     version incompatibility" in recurrent layers and wherever its cuDNN version is asked for. A newer minor is fine.
     """
-    loaded, environment = components.version("cudnn"), environment or Environment()
-    if not build.cudnn or not loaded or (libraries is None and components["cudnn"].path):
+    loaded, environment = known.versions.get("cudnn"), environment or Environment()
+    if not build.cudnn or not loaded:
         yield skip("Not examined: the cuDNN that torch loads, or the one that it was compiled against, is not known.")
         return
     major = numbers(build.cudnn)[0]
@@ -63,7 +63,7 @@ def cudnn_for_torch(
 
 @check("transformer-engine.requirements", Category.LIBRARY, after=["transformer-engine.packages", "cudnn.torch"])
 def engine_requirements(
-    needs: TransformerEngineNeeds | None, build: Build, components: Components, machine: Machine, run: TorchRun | None
+    needs: TransformerEngineNeeds | None, build: Build, known: KnownGood, machine: Machine, run: TorchRun | None
 ) -> Iterator[Outcome]:
     """CUDA, cuDNN and torch are new enough for Transformer Engine.
 
@@ -75,15 +75,15 @@ def engine_requirements(
         return
     cuda = (_on_blackwell(machine) and needs.cuda_on_blackwell) or needs.cuda
     minimums = [
-        ("CUDA", build.cuda or components.version("cuda"), cuda),
-        ("cuDNN", components.version("cudnn"), needs.cudnn),
+        ("CUDA", build.cuda or known.versions.get("cuda"), cuda),
+        ("cuDNN", known.versions.get("cudnn"), needs.cudnn),
         ("torch", build.torch, needs.torch),
     ]
     if not any(found and least for _, found, least in minimums):
         yield skip("Not examined: the versions of CUDA, cuDNN and torch are not known.")
     for name, found, least in minimums:
         if least and in_range(found, f"<{least}.*"):
-            clause = f"{_engine(components)} needs {name} {least} or later, and the job has {found}"
+            clause = f"{_engine(known)} needs {name} {least} or later, and the job has {found}"
             if job_ran(run, "transformer-engine"):
                 yield info(f"{clause}, but its test job ran.", subject=name)
             else:
@@ -93,13 +93,13 @@ def engine_requirements(
 
 @check("transformer-engine.flash-attn", Category.LIBRARY, after=["transformer-engine.packages"])
 def engine_flash_attn(
-    needs: TransformerEngineNeeds | None, components: Components, machine: Machine, interpreter: Interpreter | None
+    needs: TransformerEngineNeeds | None, known: KnownGood, machine: Machine, interpreter: Interpreter | None
 ) -> Iterator[Outcome]:
     """Transformer Engine will use the installed flash-attn.
 
     It takes only a range of versions. Outside that it falls back to other attention kernels, which can be slower.
     """
-    found = components.version("flash-attn")
+    found = known.versions.get("flash-attn")
     if needs is None or found is None:
         yield skip("Not examined: flash-attn is not installed." if needs else _NO_ENGINE)
         return
@@ -110,33 +110,33 @@ def engine_flash_attn(
     if in_range(found, f"<{least}") or (most and in_range(found, f">{most}")):
         wanted = f">={least},<={most}" if most else f">={least}"
         yield warn(
-            f"{_engine(components)} takes flash-attn {wanted}, so it will not use {found}.",
+            f"{_engine(known)} takes flash-attn {wanted}, so it will not use {found}.",
             fix=pip(interpreter, None, "install", "--no-build-isolation", f"flash-attn{wanted}"),
         )
 
 
 @check("transformer-engine.hardware", Category.GPU_ARCH, after=["arch.torch", "arch.cuda"])
-def engine_hardware(components: Components, machine: Machine) -> Iterator[Outcome]:
+def engine_hardware(known: KnownGood, machine: Machine) -> Iterator[Outcome]:
     """The GPU can run Transformer Engine's FP8.
 
     FP8 needs compute capability 8.9, and on 8.9 itself cuBLAS 12.1.3. Other precisions run on any GPU from Ampere on,
     so this is only noted.
     """
-    if "transformer-engine" not in components or not machine.gpus:
-        yield skip(NO_GPU if "transformer-engine" in components else _NO_ENGINE)
+    if "transformer-engine" not in known.versions or not machine.gpus:
+        yield skip(NO_GPU if "transformer-engine" in known.versions else _NO_ENGINE)
         return
-    cublas = components.version("cublas")
+    cublas = known.versions.get("cublas")
     for gpu in machine.gpus:
         if gpu.number < 80:
-            yield info(f"{_engine(components)} does not support the {gpu}; a job that does not use it is not affected.")
+            yield info(f"{_engine(known)} does not support the {gpu}; a job that does not use it is not affected.")
         elif gpu.number < 89:
-            yield info(f"The {gpu} has no FP8, so {_engine(components)} runs only in 16 and 32 bits there.")
+            yield info(f"The {gpu} has no FP8, so {_engine(known)} runs only in 16 and 32 bits there.")
         elif gpu.number == 89 and in_range(cublas, "<12.1.3"):
             yield info(f"FP8 on the {gpu} needs cuBLAS 12.1.3, and the job has {cublas}; other precisions work.")
 
 
-def _engine(components: Components) -> str:
-    return f"Transformer Engine {components.version('transformer-engine')}"
+def _engine(known: KnownGood) -> str:
+    return f"Transformer Engine {known.versions.get('transformer-engine')}"
 
 
 def _on_blackwell(machine: Machine) -> bool:

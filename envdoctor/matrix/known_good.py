@@ -59,6 +59,10 @@ def image_versions(snapshot: Snapshot) -> dict[str, str]:
     for name, package in packages.components().items():
         if name != "torch" and package.version and same_release(package.version, versions.get(name, "")):
             versions[name] = package.version
+    listing = snapshot.get(Listing)
+    if listing and not identity_of(snapshot).ngc:  # the machine's toolkit and cuDNN, which a wheel does not load
+        for name in listing.components().keys() - listing.versions.keys():
+            versions.pop(name, None)
     return ({"cuda": torch.cuda} if torch and torch.cuda else {}) | versions
 
 

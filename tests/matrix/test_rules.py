@@ -1,7 +1,8 @@
 import pytest
 
-from envdoctor.api import Category, Ending, FoundBy, Libraries, Status, Step, Torch, TorchRun
+from envdoctor.api import Category, Component, Ending, FoundBy, Libraries, Listing, Status, Step, Torch, TorchRun
 from envdoctor.matrix.tables import advisories_for, driver_floor
+from envdoctor.testing import Snapshot
 from tests.support.matrix import alarms, finding, findings, library, ngc, running, wheels
 
 
@@ -23,6 +24,13 @@ def test_drift_in_ngc_fails_only_when_it_breaks_the_rule():
     assert {id: one.status for id, one in with_cudnn("9.15.0").items()} == {"image.drift": Status.WARN}
     assert with_cudnn("9.12.0")["cudnn.torch"].status is Status.FAIL
     assert with_cudnn("9.12.0")["cudnn.torch"].fix == "unset LD_LIBRARY_PATH"
+
+
+def test_the_machines_cudnn_in_a_listing_is_not_taken_for_the_wheels():
+    versions = {"torch": "2.4.0+cu121", "cuda": "12.1", "driver": "535.129.03", "transformer-engine": "2.8.0"}
+    for cudnn in ("8.9.2", "9.14.0"):
+        listing = Listing(versions=versions, gpus=("Tesla V100-SXM2-16GB",), system_cudnn=Component(cudnn, "/usr/lib"))
+        assert alarms(Snapshot("paste", "listing").with_facts(listing)) == []
 
 
 def engine(version, *facts, **packages):
