@@ -1,0 +1,152 @@
+"""envdoctor preflight"""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, TextIO
+
+import typer
+
+from envdoctor.cli import STARTED
+from envdoctor.cli import options as o
+from envdoctor.cli.output import emit, ensure_writable, new_page
+from envdoctor.engine.plugins import load_plugins
+from envdoctor.model.codec import document
+from envdoctor.model.fact import Level
+from envdoctor.model.finding import Status
+from envdoctor.preflight import render
+from envdoctor.preflight.handover import become
+from envdoctor.preflight.hostlist import compress
+from envdoctor.preflight.launch import find_launch
+from envdoctor.preflight.merge import JobReport
+from envdoctor.preflight.plan import Plan, divide
+from envdoctor.preflight.run import OWN_CHECKS, Outlets, preflight
+from envdoctor.util.errors import InputError
+from envdoctor.util.files import write_file
+from envdoctor.util.progress import Progress, on_stderr
+from envdoctor.util.secrets import redact
+from envdoctor.util.text import printable
+
+#: What follows the first word of COMMAND is COMMAND's, with or without `--`.
+CONTEXT_SETTINGS = {"allow_interspersed_args": False}
+
+Job = Annotated[list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="What to become if the job is ready.")]
+ExcludeFile = Annotated[
+    Path | None,
+    typer.Option("--exclude-file", metavar="FILE", help="Write the nodes to exclude there, as a host list."),
+]
+ReportDir = Annotated[
+    Path | None, typer.Option("--report-dir", metavar="DIR", help="Each node writes its snapshot there, as NODE.json.")
+]
+ReportOnly = Annotated[bool, typer.Option("--report-only", help="Exit 0, or run COMMAND, whatever is found.")]
+Port = Annotated[
+    int | None,
+    typer.Option("--port", metavar="PORT", min=1, max=65535, help="Where the nodes meet. Default: from the job's id."),
+]
+
+
+def command(
+    job: Job = None,
+    level: o.LevelOption = Level.STANDARD,
+    python: o.Python = None,
+    format: o.GateFormatOption = o.GateFormat.TEXT,
+    output: o.Output = None,
+    exclude_file: ExcludeFile = None,
+    report_dir: ReportDir = None,
+    report_only: ReportOnly = False,
+    port: Port = None,
+    verbose: o.Verbose = False,
+    only: o.Only = None,
+    skip: o.Skip = None,
+    fail_on: o.FailOn = o.Threshold.FAIL,
+    timeout: o.Timeout = None,
+    baseline: o.Baseline = None,
+    config: o.Config = None,
+    checks_dirs: o.ChecksDirs = None,
+    images_dirs: o.ImagesDirs = None,
+    nccl_tests: o.NcclTests = None,
+) -> None:
+    """Examine every node of this job and the links between them. Start it as you would start the job."""
+
+    def examine() -> int:
+        limit = o.TIMEOUTS[level] if timeout is None else min(timeout, 1e6)
+        selection = {"only": only, "skip": skip, "baseline": baseline, "images_dirs": images_dirs}
+        request = o.make_request(
+            level=level, timeout=limit, fail_on=fail_on, config=config, python=python, nccl_tests=nccl_tests, **selection
+        )
+        launch = find_launch(os.environ, os.uname().nodename, os.isatty(0) and os.getsid(0) != os.getpid())
+        if launch.tasks == 1:
+            ensure_writable(output)
+            ensure_writable(exclude_file)
+        plugins = load_plugins(checks_dirs or ())
+        request, checks = divide(request, plugins, OWN_CHECKS)
+        plan = Plan(launch, request, plugins, checks, limit, tuple(job or ()), port, report_dir)
+        with ExitStack() as display:
+            progress = display.enter_context(on_stderr()) if launch.rank == 0 else Progress()
+            stream = sys.stderr if job else sys.stdout
+            writer = _Writer(format, output, exclude_file, stream, request.fail_on, verbose, display.close)
+            return preflight(plan, Outlets(writer.publish, writer.show, _complain), progress)
+
+    code = _come_what_may(examine) if report_only else examine()
+    if job and code == 0:
+        error = become(job)
+        _complain(f"Cannot run {job[0]}: {error.strerror}.")
+        code = 127 if isinstance(error, FileNotFoundError) else 126
+    raise typer.Exit(code)
+
+
+def _come_what_may(examine: Callable[[], int]) -> int:
+    try:
+        examine()
+    except Exception as error:
+        _complain(f"Going on without a report: {error}")
+    return 0
+
+
+def _complain(message: str) -> None:
+    with suppress(OSError):
+        print("envdoctor:", printable(redact(message)), file=sys.stderr, flush=True)
+
+
+@dataclass(frozen=True)
+class _Writer:
+    format: o.GateFormat
+    output: Path | None
+    exclude_file: Path | None
+    stream: TextIO
+    fail_on: Status
+    verbose: bool
+    end_progress: Callable[[], None]
+
+    def publish(self, report: JobReport) -> int:
+        """If a file cannot be written, the report goes to standard error, and every task exits 2."""
+        self.end_progress()
+        try:
+            if self.exclude_file:
+                write_file(self.exclude_file, f"{compress(report.exclude)}\n" if report.exclude else "")
+            emit(self._text(report, self.format, self.output, self.stream), self.output, self.stream)
+        except InputError as error:
+            self.show(report)
+            _complain(str(error))
+            return 2
+        return report.verdict.exit_code
+
+    def show(self, report: JobReport) -> None:
+        with suppress(InputError):
+            emit(self._text(report, o.GateFormat.TEXT, None, sys.stderr), None, sys.stderr)
+
+    def _text(self, report: JobReport, format: o.GateFormat, output: Path | None, stream: TextIO) -> str:
+        report = replace(report, seconds=round(time.monotonic() - STARTED, 2))
+        if format is o.GateFormat.JSON:
+            return document(report)
+        if format is o.GateFormat.MARKDOWN:
+            return render.as_markdown(report, self.fail_on, self.verbose)
+        if format is o.GateFormat.JUNIT:
+            return render.as_junit(report, self.fail_on)
+        page = new_page(output, stream)
+        render.write_job_report(page, report, self.fail_on, self.verbose)
+        return str(page)

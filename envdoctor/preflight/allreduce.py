@@ -1,0 +1,116 @@
+"""A task's share of an allreduce between nodes: a child for each of its ranks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from envdoctor.model.fact import Unavailable
+from envdoctor.model.facts import Interpreter, Libraries, NcclSettings
+from envdoctor.model.snapshot import Snapshot
+from envdoctor.preflight.messages import Answer, Order
+from envdoctor.preflight.store import Store
+from envdoctor.preflight.torch_child import NoTorch, last_words, start_with_torch
+from envdoctor.probes.bandwidth import bus_bandwidth
+from envdoctor.probes.lab import Lab
+from envdoctor.probes.nccl_log import NcclLog
+from envdoctor.probes.nccl_ranks import job_nccl, probe_settings, remove_segments
+from envdoctor.probes.run import Child
+
+#: Bytes. NCCL picks its protocol and algorithm by size, and each has connections of its own.
+CHECKED_SIZES = 4 << 10, 512 << 10, 8 << 20
+#: The bytes and the number of the allreduces that are timed.
+TIMED_NCCL, TIMED_GLOO = (256 << 20, 10), (16 << 20, 5)
+#: Seconds between looks at the store while the ranks work, to hear whether the group has failed elsewhere.
+LOOK_EVERY = 1.0
+
+
+class _Stopped(Exception):
+    def __init__(self, answer: Answer) -> None:
+        self.answer = answer
+
+
+class Share:
+    """Its children stay until `end`, since a rank that leaves early would fail the others of its group."""
+
+    def __init__(self, lab: Lab, store: Store, interpreter: Interpreter, order: Order, round: int) -> None:
+        self._lab, self._store, self._interpreter, self._order = lab, store, interpreter, order
+        self._key, self._by = f"group/{round}/{order.group}/", lab.deadline.within(order.seconds)
+        self._children: list[Child] = []
+
+    def run(self, snapshot: Snapshot) -> Answer:
+        over_nccl = any(ordinal is not None for _, ordinal in self._order.seats)
+        size, times = TIMED_NCCL if over_nccl else TIMED_GLOO
+        try:
+            if over_nccl:
+                self._join_nccl(snapshot, size if self._order.timed else CHECKED_SIZES[-1])
+            else:
+                self._join_gloo()
+            for checked in CHECKED_SIZES:
+                self._together("allreduce", checked)
+            seconds = max(self._together("time_allreduce", size, times)) if self._order.timed else None
+            answer = Answer(bandwidth=seconds and round(bus_bandwidth(size, seconds, self._order.ranks), 3))
+        except _Stopped as stop:
+            answer = stop.answer
+        except (NoTorch, TimeoutError, Unavailable) as error:
+            answer = Answer(f"load: {error}", hung=isinstance(error, TimeoutError))
+        if answer.error and not answer.hung:
+            self._store.set({f"{self._key}failed": "+"})
+        log = NcclLog.parse("\n".join(map(_printed, self._children)))
+        warnings = () if answer.passed else tuple(f"NCCL WARN {line}" for line in log.warnings[:3])
+        return replace(answer, network=log.network, evidence=warnings)
+
+    def end(self) -> None:
+        for child in self._children:
+            child.kill()
+        patience = self._lab.deadline.within(2.0)
+        for child in self._children:
+            child.wait_gone(patience.left)
+        remove_segments(NcclLog.parse(_printed(child)) for child in self._children)
+
+    def _join_gloo(self) -> None:
+        args = {"rank": self._order.seats[0][0], "ranks": self._order.ranks}
+        self._children.append(start_with_torch(self._lab, self._interpreter, "gloo_rank", self._by, args))
+        self._together("join", *self._store.door, f"{self._store.prefix}{self._key}gloo")
+
+    def _join_nccl(self, snapshot: Snapshot, capacity: int) -> None:
+        libraries = snapshot.get(Libraries) or Libraries()
+        runtime = libraries.main("cuda")
+        shared = {"library": job_nccl(libraries).path, "runtime": runtime and runtime.path, "ranks": self._order.ranks}
+        env = probe_settings(snapshot.get(NcclSettings) or NcclSettings())
+        for rank, ordinal in self._order.seats:
+            code, args = "from envdoctor_probe.nccl_rank import main; main()", {"rank": rank, "ordinal": ordinal}
+            self._children.append(
+                self._lab.start(code, args=shared | args, interpreter=self._interpreter, bare=True, env=env)
+            )
+        self._together("load")
+        if self._order.seats[0][0] == 0:
+            self._store.set({f"{self._key}id": self._ask(self._children[:1], "listen", ())[0]})
+        while not (unique_id := self._store.wait(f"{self._key}id", min(LOOK_EVERY, self._by.left))):
+            self._go_on("wait for the first rank")
+        self._together("join", unique_id, capacity)
+
+    def _together(self, step: str, *arguments: object) -> list[Any]:
+        return self._ask(self._children, step, arguments)
+
+    def _ask(self, children: Sequence[Child], step: str, arguments: Sequence[object]) -> list[Any]:
+        for child in children:
+            child.send([step, arguments])
+        results = []
+        for child in children:
+            while not (result := child.receive(min(LOOK_EVERY, self._by.left))):
+                self._go_on(step)
+            results.append(result[0])
+        return results
+
+    def _go_on(self, step: str) -> None:
+        if ended := next((child for child in self._children if not child.running), None):
+            raise _Stopped(Answer(f"{step}: {last_words(ended)}"))
+        if not self._by.left:
+            raise _Stopped(Answer(f"{step}: not finished after {self._order.seconds:.0f} s", hung=True))
+        if self._store.read([f"{self._key}failed"]):
+            raise _Stopped(Answer(called_off=True))
+
+
+def _printed(child: Child) -> str:
+    """So far: `finish` would end the child."""
+    return child._process.output if child._process else ""

@@ -1,0 +1,121 @@
+"""Examines this node, or only what is particular to this task, and puts the result on a card."""
+
+import os
+import socket
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from envdoctor.engine.assess import assess, examine_baseline
+from envdoctor.engine.examine import gather
+from envdoctor.engine.judge import judge
+from envdoctor.model.fact import Level
+from envdoctor.model.facts import CudaDriver, Environment, Interfaces, Libraries, NcclSettings, Rdma, nccl_interfaces
+from envdoctor.model.finding import Finding, Status
+from envdoctor.model.snapshot import Snapshot
+from envdoctor.preflight.messages import Card, Endpoint, encode
+from envdoctor.preflight.plan import Plan
+from envdoctor.preflight.sockets import new_socket, resolve
+from envdoctor.preflight.task_checks import TASK_CHECKS, survey_start
+from envdoctor.preflight.traits import traits_of
+from envdoctor.probes.lab import Lab
+from envdoctor.sources.folder import here
+from envdoctor.util.progress import Progress
+from envdoctor.util.text import shorten
+
+#: Checks whose answer can differ between the tasks of one node, and that take no probe.
+_FOR_EACH_TASK = "settings.interface", "settings.network"
+_LIST_GPUS = """
+from envdoctor_probe import note
+from envdoctor_probe.cuda import Cuda
+cuda = Cuda()
+cuda.init()
+note(gpus=[cuda.uuid(cuda.device(ordinal)) for ordinal in range(cuda.device_count())])
+"""
+#: Seconds for a name to resolve.
+RESOLVER_LIMIT = 5.0
+
+
+@dataclass(frozen=True)
+class Examined:
+    snapshot: Snapshot
+    card: Card
+
+
+def examine_node(plan: Plan, progress: Progress) -> Examined:
+    request = replace(plan.request, deadline=plan.examine_by)
+    baseline = examine_baseline(request, plan.plugins, progress)
+    snapshot = gather(here(), request, plan.plugins, progress)
+    report = assess(snapshot, request, plan.plugins, baseline)
+    patience = min(RESOLVER_LIMIT, plan.seconds / 25)
+    findings = [*report.findings, *plan.judge(TASK_CHECKS, survey_start(plan.launch, plan.command, patience))]
+    cuda, rdma = snapshot.get(CudaDriver), snapshot.get(Rdma)
+    devices = cuda.devices if cuda and _has_nccl(snapshot) else ()
+    over_nccl = bool(devices) if cuda else _has_nccl(snapshot)
+    card = Card(
+        examiner=True,
+        findings=tuple(encode(_trimmed(finding)) for finding in findings),
+        traits=traits_of(snapshot),
+        about=report.about,
+        gpus=tuple(device.uuid or str(device.ordinal) for device in devices),
+        busy=tuple(device.uuid or str(device.ordinal) for device in devices if not device.usable),
+        endpoint=_endpoint(snapshot, over_nccl, patience) if plan.launch.tasks > 1 else Endpoint(),
+        rdma_ports=sum(port.active for port in rdma.ports) if rdma else 0,
+    )
+    return Examined(snapshot, card)
+
+
+def examine_task(plan: Plan, lab: Lab) -> Examined:
+    """For a task whose node another examines. Its settings and its GPUs may still be its own."""
+    request = replace(plan.request, deadline=plan.examine_by, level=Level.STATIC)
+    snapshot = replace(gather(here(), request, plan.plugins, Progress()), level=plan.request.level)
+    checks = [check for check in plan.plugins.select((), request.skip) if check.id in _FOR_EACH_TASK]
+    failures = [finding for finding in judge(checks, snapshot, [request.policy]) if finding.status is Status.FAIL]
+    gpus = []
+    if _has_nccl(snapshot) and plan.request.level.includes(Level.STANDARD):
+        gpus = lab.run(_LIST_GPUS, timeout=request.deadline.left).values.get("gpus", [])
+    return Examined(snapshot, Card(findings=tuple(encode(_trimmed(one)) for one in failures), gpus=tuple(gpus)))
+
+
+def _has_nccl(snapshot: Snapshot) -> bool:
+    libraries = snapshot.get(Libraries)
+    return bool(libraries and libraries.main("nccl"))
+
+
+def _trimmed(finding: Finding) -> Finding:
+    """Evidence travels only for what needs attention."""
+    evidence = () if finding.status is Status.PASS else finding.evidence[:20]
+    return replace(finding, evidence=tuple(shorten(line, 400) for line in evidence))
+
+
+def _endpoint(snapshot: Snapshot, over_nccl: bool, patience: float) -> Endpoint:
+    interfaces, settings = snapshot.get(Interfaces) or Interfaces(), snapshot.get(NcclSettings) or NcclSettings()
+    addresses = {one.name: [address.partition("/")[0] for address in one.addresses] for one in interfaces.interfaces}
+    resolved = resolve(socket.gethostname(), patience)
+    own = next((address for address in resolved if _can_bind(address)), None)
+    endpoint = Endpoint(own_address=own, namespace=_network_namespace())
+    if over_nccl:
+        chosen_by = "NCCL_SOCKET_IFNAME" if settings.get("NCCL_SOCKET_IFNAME") else None
+        first = next(iter(nccl_interfaces(interfaces, settings)), None)
+        name, address = (first.name, first.address) if first else (None, None)
+        return replace(endpoint, backend="nccl", interface=name, address=address, chosen_by=chosen_by)
+    asked = (snapshot.get(Environment) or Environment()).get("GLOO_SOCKET_IFNAME") or ""
+    if len(asked) > 1:
+        name = asked.split(",")[0]
+        address = next(iter(addresses.get(name, ())), None)
+        return replace(endpoint, interface=name, address=address, chosen_by="GLOO_SOCKET_IFNAME")
+    address = own or "127.0.0.1"  # ProcessGroupGloo::createDefaultDevice falls back on loopback
+    return replace(endpoint, interface=next((name for name in addresses if own in addresses[name]), "lo"), address=address)
+
+
+def _can_bind(address: str) -> bool:
+    with suppress(OSError, ValueError), new_socket(address) as trial:
+        trial.bind((address, 0))
+        return True
+    return False
+
+
+def _network_namespace() -> str:
+    with suppress(OSError):
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/net')}"
+    return socket.gethostname()

@@ -1,0 +1,99 @@
+"""The first node's side of the store: the roll call, rounds of orders and answers, and the verdict."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from envdoctor.preflight.messages import Answer, Card, Hello, Kind, Order, decode, encode
+from envdoctor.preflight.plan import AFTER_ROLL_CALL, Plan
+from envdoctor.preflight.roster import Roster, make_roster
+from envdoctor.preflight.sockets import knock, resolve
+from envdoctor.preflight.store import NoStore, Store
+from envdoctor.preflight.task import in_background
+from envdoctor.util.clock import Deadline
+
+#: The most absent machines that are asked for a connection.
+MOST_KNOCKS = 16
+#: Seconds after a round's end in which its answers may still come.
+GRACE = 5.0
+
+
+class Coordinator:
+    def __init__(self, plan: Plan, store: Store) -> None:
+        self._plan, self._store, self._round = plan, store, 0
+        #: The earliest of the tasks' deadlines.
+        self._deadline = plan.request.deadline
+        self._reported: set[int] = set()
+        #: Ranks that reported, and later gave no answer.
+        self.lost: set[int] = set()
+
+    @property
+    def seconds_left(self) -> float:
+        """For tests of the links."""
+        return self._deadline.earlier(3 * self._plan.margin).left
+
+    def roll_call(self, own: "Future[Any]") -> Roster:
+        """`own` is the first node's examination. If that raises, its card will never come, so this raises too."""
+
+        def ends() -> Deadline:
+            if own.done():
+                own.result()
+            return self._deadline.earlier(AFTER_ROLL_CALL * self._plan.seconds)
+
+        launch, hellos, cards = self._plan.launch, {}, {}
+        keys = [f"{kind}/{rank}" for rank in range(launch.tasks) for kind in ("hello", "card")]
+        for key, text in self._store.arrivals(keys, ends):
+            kind, _, rank = key.partition("/")
+            if kind == "card" and (card := decode(text, Card)):
+                cards[int(rank)] = card
+            elif kind == "hello" and (hello := decode(text, Hello)):
+                hellos[int(rank)] = hello
+                self._deadline = self._deadline.within(max(hello.left, self._plan.seconds / 2))
+        self._reported = set(cards)
+        roster = make_roster(launch, hellos, cards)
+        return replace(roster, knocks=self._knock(roster.unheard[:MOST_KNOCKS]))
+
+    def _knock(self, hosts: list[str]) -> dict[str, str]:
+        """A refusal shows that the machine and the way to it are sound, and that its task is what is missing."""
+        patience = min(1.5, self.seconds_left / 6)
+
+        def attempt(host: str) -> str:
+            doors = [(address, self._store.door[1]) for address in resolve(host, patience)[:1]]
+            return next(iter(knock(doors, patience)), "its name does not resolve")
+
+        attempts = {host: in_background(partial(attempt, host)) for host in hosts}
+        return {host: attempt.result() for host, attempt in attempts.items()}
+
+    def play(self, orders: Mapping[int, Order], seconds: float) -> dict[int, Answer]:
+        """One round of `seconds`, and a grace after it. A rank that gives no answer by then is `lost`."""
+        keys = {f"answer/{self._round}/{rank}": rank for rank in orders}
+        by = Deadline.after(min(seconds + GRACE, self.seconds_left))
+        self._send({rank: replace(order, seconds=seconds) for rank, order in orders.items()})
+        heard = self._store.arrivals(keys, lambda: by)
+        answers = {keys[key]: answer for key, text in heard if (answer := decode(text, Answer))}
+        self.lost |= set(orders) - set(answers)
+        return answers
+
+    def _send(self, orders: Mapping[int, Order]) -> None:
+        """Each task has a key of its own, so that the traffic grows with the job and not with its square."""
+        rest = encode(Order(Kind.REST))
+        self._store.set(
+            {
+                f"order/{self._round}/{rank}": encode(orders[rank]) if rank in orders else rest
+                for rank in range(self._plan.launch.tasks)
+            }
+        )
+        self._round += 1
+
+    def release(self, code: int, roster: Roster) -> None:
+        """Give every task the exit code, a late one too, and wait a moment for them to take it."""
+        names = {rank: node.name for node in roster.nodes for rank in node.ranks}
+        ranks = range(self._plan.launch.tasks)
+        with suppress(NoStore):
+            self._send({rank: Order(Kind.VERDICT, code=code, name=names.get(rank, "")) for rank in ranks})
+            by = self._store.deadline.earlier(self._plan.margin / 4).within(GRACE)
+            list(self._store.arrivals((f"left/{rank}" for rank in self._reported - self.lost), lambda: by))
+            self._store.set({"goodbye": "+"})

@@ -1,0 +1,30 @@
+"""Becomes the job's command, as if the launcher had started that itself."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+
+def original_environment() -> dict[bytes, bytes]:
+    """As this process was given it. In the C locale, Python adds LC_CTYPE to its own at start-up (PEP 538)."""
+    try:
+        entries = [entry.partition(b"=") for entry in Path("/proc/self/environ").read_bytes().split(b"\0")]
+    except OSError:
+        return dict(os.environb)
+    return {name: value for name, equals, value in entries if name and equals}
+
+
+def become(command: Sequence[str]) -> OSError:
+    """Returns only if it cannot, with the reason."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and an exec would pass that on
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], list(command), original_environment())
+    except OSError as error:
+        return error

@@ -1,0 +1,214 @@
+"""This task's place in its job, from the variables of the innermost launcher."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from envdoctor.preflight.hostlist import as_name, expand
+from envdoctor.util.errors import InputError
+from envdoctor.util.files import read_text
+from envdoctor.util.text import shorten
+
+MOST_TASKS = 1 << 20
+LOOPBACK = "127.0.0.1"
+#: Step ids from here up are no steps of srun's: the batch script, the extern step and salloc's shell (slurm.h).
+_SPECIAL_STEPS = 0xFFFFFFF0
+#: Each MPI's variables for the rank, the size, the rank on this node and the tasks on this node.
+_MPI = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
+
+Env = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Launch:
+    #: "srun", "torchrun", "mpirun", "kubeflow", "environment", or "none" for a job of one.
+    launcher: str = "none"
+    rank: int = 0
+    tasks: int = 1
+    local_rank: int = 0
+    #: This machine, as its scheduler names it.
+    host: str = ""
+    #: What the tasks of one node share: the launcher's number for it, or else its name.
+    group: str = ""
+    #: Where rank 0 may be found, likeliest first.
+    first: tuple[str, ...] = ()
+    #: Tells this job, step and restart from every other.
+    scope: str = ""
+    #: The job's machines, where the launcher tells.
+    hosts: tuple[str, ...] = ()
+    #: How many tasks each of those has.
+    tasks_by_host: tuple[int, ...] = ()
+    master_addr: str | None = None
+    master_port: int | None = None
+    #: torchrun's agent serves a store on MASTER_PORT already.
+    agent_store: bool = False
+
+
+def find_launch(env: Env, hostname: str, in_shell: bool = False) -> Launch:
+    """`in_shell`: a shell on a terminal started this process, so the step's other tasks will not join it."""
+    pod_host = env.get("NODE_NAME") if "KUBERNETES_SERVICE_HOST" in env else None
+    host = as_name(pod_host or _slurm_name(env, hostname) or hostname)
+    port = env.get("MASTER_PORT", "").strip()
+    alone = Launch(
+        host=host,
+        group=host,
+        master_addr=env.get("MASTER_ADDR", "").strip() or None,
+        master_port=int(port) if re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65536 else None,
+    )
+    if in_shell and "SLURM_PTY_PORT" in env:
+        return alone
+    readers = _torchrun, _mpirun, _srun, _kubeflow, _environment
+    launch = next(filter(None, (read(env, alone) for read in readers)), alone)
+    if launch.rank >= launch.tasks:
+        raise InputError(f"The launcher's variables give rank {launch.rank} in a job of {launch.tasks} tasks.")
+    if launch.tasks > 1 and not launch.first:
+        raise InputError(f"This job's {launch.tasks} tasks cannot find each other: set MASTER_ADDR to rank 0's host.")
+    return launch
+
+
+def _slurm_name(env: Env, hostname: str) -> str | None:
+    """mpirun and ssh can carry the batch host's SLURMD_NODENAME to other nodes, so the machine's own name is first."""
+    nodes = expand(env.get("SLURM_JOB_NODELIST", ""))
+    return next((name for name in (hostname, hostname.partition(".")[0]) if name in nodes), env.get("SLURMD_NODENAME"))
+
+
+def _number(env: Env, name: str, default: int | None = None, most: int = MOST_TASKS) -> int:
+    text = env.get(name, "").strip()
+    if not text and default is not None:
+        return default
+    if not re.fullmatch("[0-9]{1,10}", text) or int(text) > most:
+        given = f"is {shorten(text, 40)!r}" if text else "is not set"
+        raise InputError(f"{name} {given}; it should be a whole number up to {most}.")
+    return int(text)
+
+
+def _scope(env: Env, *names: str) -> str:
+    return ".".join(env.get(name, "") for name in names)
+
+
+def _addresses(*choices: str | None) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, choices)))
+
+
+def _torchrun(env: Env, alone: Launch) -> Launch | None:
+    if "TORCHELASTIC_RUN_ID" not in env:
+        return None
+    rank, tasks, nodes = _number(env, "RANK"), _number(env, "WORLD_SIZE"), _number(env, "GROUP_WORLD_SIZE", 1)
+    local_rank, here = _number(env, "LOCAL_RANK", 0), _number(env, "LOCAL_WORLD_SIZE", 1)
+    if here * nodes == tasks and here:  # under --virtual-local-rank, LOCAL_RANK is 0 in every worker
+        local_rank = rank % here
+    hosts = expand(env.get("SLURM_STEP_NODELIST", ""))
+    return replace(
+        alone,
+        launcher="torchrun",
+        rank=rank,
+        tasks=tasks,
+        local_rank=local_rank,
+        group=env.get("GROUP_RANK", alone.host),
+        first=_addresses(alone.master_addr),
+        scope=_scope(env, "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT", "WORLD_SIZE"),
+        hosts=tuple(hosts) if len(hosts) == nodes else (),
+        tasks_by_host=(here,) * nodes if here * nodes == tasks else (),
+        agent_store=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and alone.master_port is not None,
+    )
+
+
+def _mpirun(env: Env, alone: Launch) -> Launch | None:
+    """srun sets PMI_RANK too, so it takes the rank on the node to show mpirun."""
+    names = next((names for names in _MPI if names[0] in env and names[2] in env), None)
+    if names is None:
+        return None
+    rank, tasks, local_rank, here = (_number(env, name) for name in names)
+    # The step's list is that of mpirun's daemons, which leaves out the node that mpirun runs on.
+    allocated = expand(env.get("SLURM_JOB_NODELIST", ""))
+    mpirun_hosts = ",".join(re.findall(r"tcp://([0-9.,]+):", env.get("OMPI_MCA_orte_hnp_uri", ""))).split(",")
+    elsewhere = [alone.master_addr, *allocated[:1], _first_in_hostfile(env), *mpirun_hosts[:3]]
+    return replace(
+        alone,
+        launcher="mpirun",
+        rank=rank,
+        tasks=tasks,
+        local_rank=local_rank,
+        first=(LOOPBACK,) if here == tasks else _addresses(*elsewhere),
+        scope=_scope(env, "PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "MASTER_PORT", names[1]),
+        hosts=tuple(allocated) if len(allocated) * here == tasks else (),
+        tasks_by_host=(here,) * len(allocated),
+    )
+
+
+def _first_in_hostfile(env: Env) -> str | None:
+    """Kubeflow's MPI jobs mount the file in the workers too."""
+    with suppress(InputError):
+        text = read_text(Path(env.get("OMPI_MCA_orte_default_hostfile") or "/etc/mpi/hostfile"), 16 << 20)
+        return next(iter(re.findall(r"^[ \t]*([\w.-]+)", text, re.MULTILINE)), None)
+    return None
+
+
+def _srun(env: Env, alone: Launch) -> Launch | None:
+    """A batch script has SLURM_PROCID and SLURM_NTASKS too, though it is one process. Only a step has these."""
+    if "SLURM_STEP_NUM_TASKS" not in env or _number(env, "SLURM_STEP_ID", _SPECIAL_STEPS, 1 << 32) >= _SPECIAL_STEPS:
+        return None
+    tasks, hosts = _number(env, "SLURM_STEP_NUM_TASKS"), expand(env.get("SLURM_STEP_NODELIST", ""))
+    local_rank = _number(env, "SLURM_LOCALID", 0)
+    spawned = "LOCAL_RANK" in env and ("LOCAL_WORLD_SIZE" in env or "LOCAL_SIZE" in env)
+    if spawned and _number(env, "WORLD_SIZE", 0) > tasks:  # by a launcher inside the step, such as DeepSpeed's
+        return None
+    host = as_name(env.get("SLURMD_NODENAME") or alone.host)
+    return replace(
+        alone,
+        launcher="srun",
+        rank=_number(env, "SLURM_PROCID"),
+        tasks=tasks,
+        local_rank=local_rank,
+        host=host,
+        group=host,
+        first=(LOOPBACK,) if hosts[:1] == [host] else _addresses(*hosts[:1], alone.master_addr),
+        scope=_scope(env, "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
+        hosts=tuple(hosts),
+        tasks_by_host=_counts(env.get("SLURM_STEP_TASKS_PER_NODE", ""), len(hosts)),
+    )
+
+
+def _counts(text: str, most: int) -> tuple[int, ...]:
+    """`2(x3),1` is 2, 2, 2, 1."""
+    runs = re.findall(r"([0-9]{1,6})(?:\(x([0-9]{1,6})\))?", text)
+    return tuple(islice((int(tasks) for tasks, times in runs for _ in range(int(times or 1))), most))
+
+
+def _kubeflow(env: Env, alone: Launch) -> Launch | None:
+    """A pod before its torchrun. RANK counts pods there while WORLD_SIZE may count processes, so neither is read."""
+    if not env.get("PET_NODE_RANK") or not env.get("PET_NNODES", "").isdigit():
+        return None
+    return replace(
+        alone,
+        launcher="kubeflow",
+        rank=_number(env, "PET_NODE_RANK"),
+        tasks=_number(env, "PET_NNODES"),
+        group=env["PET_NODE_RANK"],
+        first=_addresses(env.get("PET_MASTER_ADDR"), alone.master_addr),
+        scope=_scope(env, "PET_MASTER_PORT", "PET_NNODES"),
+    )
+
+
+def _environment(env: Env, alone: Launch) -> Launch | None:
+    """The variables of torch's env://. A batch script that exports them for its steps is still one process."""
+    in_batch_script = "SLURM_JOB_ID" in env and "SLURM_STEP_ID" not in env and "LOCAL_RANK" not in env
+    if not env.get("RANK") or not env.get("WORLD_SIZE") or in_batch_script:
+        return None
+    rank, local_rank = _number(env, "RANK"), _number(env, "LOCAL_RANK", 0)
+    return replace(
+        alone,
+        launcher="environment",
+        rank=rank,
+        tasks=_number(env, "WORLD_SIZE"),
+        local_rank=local_rank,
+        group=str(rank - local_rank),
+        first=_addresses(alone.master_addr),
+        scope=_scope(env, "MASTER_PORT", "WORLD_SIZE"),
+    )

@@ -1,0 +1,237 @@
+"""What the tests of the links mean. An outcome's subject is the host list of its nodes."""
+
+from collections.abc import Iterable, Iterator
+
+from envdoctor.api import Action, Category, Level, Outcome, Policy, check, count, fail, listed, ok, skip, unfinished, warn
+from envdoctor.preflight.hostlist import compress
+from envdoctor.preflight.links import Attempt, Links, cut_off, stranded
+from envdoctor.preflight.roster import Node, Roster
+from envdoctor.preflight.sockets import is_loopback
+
+#: An allreduce that had fewer seconds than this, and raised no error, may only have been slow.
+FAIR_TIME = 15.0
+_LONGER = "Run again with a longer --timeout."
+_TO_ADMINS = "Submit the job again without the excluded nodes, and have their network ports and cables looked at."
+_ONE_NETWORK = (
+    "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an interface that all nodes share, and see that no firewall"
+    " stands between them."
+)
+
+
+def _by_nodes(pairs: Iterable[tuple[str, str]], most: int = 6) -> list[str]:
+    """`n[1-3]: text` for each different text."""
+    nodes: dict[str, list[str]] = {}
+    for node, text in pairs:
+        nodes.setdefault(text, []).append(node)
+    return [f"{compress(names)}: {text}" for text, names in list(nodes.items())[:most]]
+
+
+def _untested(links: Links, what: str) -> Outcome:
+    if links.out_of_time:
+        return unfinished(f"No time was left for {what}.", fix=_LONGER)
+    return skip("Not examined: it takes two nodes that are fit.")
+
+
+@check("link.interface", Category.NETWORK)
+def interface(roster: Roster) -> Iterator[Outcome]:
+    """Each node's collectives listen on an address that the others can use."""
+    if len(roster.reported) < 2:
+        yield skip("Not examined: it takes two nodes that are fit.")
+        return
+    lost = stranded(roster)
+    causes: dict[tuple[str, str], list[Node]] = {}
+    for node in lost:
+        causes.setdefault(_why_stranded(node), []).append(node)
+    for (summary, fix), nodes in causes.items():
+        action = Action.FIX_LAUNCH if nodes[0].card.endpoint.chosen_by else Action.DRAIN_NODE
+        yield fail(summary, fix=fix, action=action, subject=compress(node.name for node in nodes))
+    ends = {node.name: node.card.endpoint for node in roster.reported}
+    names = {node.name for node in lost}
+    apart = len({end.namespace for end in ends.values()}) > 1
+    if misnamed := [name for name, end in ends.items() if apart and name not in names and is_loopback(end.own_address)]:
+        yield warn(
+            f"The node's own name resolves to {ends[misnamed[0]].own_address}, which breaks torchrun's c10d rendezvous"
+            " and, unless GLOO_SOCKET_IFNAME is set, every gloo group.",
+            fix="Give the name the node's real address in /etc/hosts.",
+            action=Action.DRAIN_NODE,
+            subject=compress(misnamed),
+        )
+    if not lost:
+        used = [(name, f"{end.backend} on {end.interface}") for name, end in ends.items() if end.interface]
+        yield ok(listed(dict.fromkeys(text for _, text in used)) or "no interface", evidence=_by_nodes(used))
+
+
+def _why_stranded(node: Node) -> tuple[str, str]:
+    end = node.card.endpoint
+    if end.chosen_by:
+        where = "which other nodes cannot reach" if end.address else "which has no address on this node"
+        return (
+            f"{end.chosen_by} puts {end.backend} on {end.interface}, {where}.",
+            f"Set {end.chosen_by} to an interface that all nodes share.",
+        )
+    if end.backend == "nccl":
+        return "NCCL finds only the loopback interface.", "Give the container the host's network, or one of its own."
+    resolves = f"resolves to {end.own_address}" if end.own_address else "resolves to no address of its own"
+    return (
+        f"The node's name {resolves}, so gloo would listen on loopback, where other nodes cannot reach it.",
+        "Give the name the node's real address in /etc/hosts, or set GLOO_SOCKET_IFNAME to the job's interface.",
+    )
+
+
+@check("link.reach", Category.NETWORK)
+def reach(roster: Roster, links: Links) -> Iterator[Outcome]:
+    """Nodes can open TCP connections to each other, on the interfaces that the job will use."""
+    if not links.reach:
+        yield _untested(links, "connections between the nodes")
+        return
+    ends = {node.name: node.card.endpoint for node in roster.reported}
+    broken = {pair: error for pair, error in links.reach.items() if error}
+    alone, tried = cut_off(links.reach), {one for one, _ in links.reach}
+
+    def evidence(pairs: Iterable[tuple[str, str]]) -> list[str]:
+        return [f"{a} to {b} ({ends[b].interface}, {ends[b].address}): {broken[a, b]}" for a, b in list(pairs)[:6]]
+
+    if alone >= tried:
+        summary = "The nodes cannot connect to each other."
+        yield fail(summary, evidence=evidence(broken), fix=_ONE_NETWORK, subject=compress(alone))
+        return
+    if alone:
+        yield fail(
+            f"{compress(alone)} cannot connect with most other nodes.",
+            evidence=evidence(pair for pair in broken if alone.intersection(pair)),
+            fix=_TO_ADMINS,
+            action=Action.DRAIN_NODE,
+            subject=compress(alone),
+        )
+    if rest := [pair for pair in broken if alone.isdisjoint(pair)]:
+        pairs = dict.fromkeys(" and ".join(sorted(pair)) for pair in rest)
+        yield fail(
+            f"There is no connection between {'; '.join(list(pairs)[:4])}{'; and more' * (len(pairs) > 4)},"
+            " though each reaches other nodes.",
+            evidence=evidence(rest),
+            fix=_TO_ADMINS,
+            action=Action.DRAIN_NODE,
+            subject=compress(name for pair in rest for name in pair),
+        )
+    if not broken:
+        yield ok(f"{count(len(links.reach), 'connection')} made")
+
+
+def _errors(attempts: Iterable[Attempt]) -> list[str]:
+    answers = [pair for attempt in attempts for pair in attempt.answers]
+    answers.sort(key=lambda pair: pair[1].hung)
+    return _by_nodes((node, line) for node, answer in answers for line in (answer.error, *answer.evidence) if line)
+
+
+@check("link.allreduce", Category.NETWORK)
+def allreduce(links: Links, level: Level) -> Iterator[Outcome]:
+    """An allreduce across the job gives the right values. If not, pairs show which node spoils it.
+
+    Healthy ranks are often the first to raise an error, so who reports one counts for nothing.
+    """
+    whole, found = links.whole, links.isolation
+    if not level.includes(Level.STANDARD):
+        yield skip("Not examined: needs --level standard.")
+    elif whole is None:
+        yield _untested(links, "an allreduce across the job")
+    elif whole.passed:
+        ranks = f"{count(whole.ranks, 'GPU')} of " if links.backend == "nccl" else ""
+        yield ok(f"allreduce correct over {links.backend} on {ranks}{count(len(whole.nodes), 'node')}")
+    elif not whole.complete:
+        yield skip("Not examined: a node was lost in the middle of it.")
+    elif whole.only_hung and whole.seconds < FAIR_TIME:
+        summary = f"The allreduce across the job had not finished after {whole.seconds:.0f} s."
+        yield unfinished(summary, evidence=_errors([whole]), fix=_LONGER)
+    elif found and (found.bad or found.bad_pairs):
+        culprits = found.bad or {name for pair in found.bad_pairs for name in pair}
+        failed = [one for one in links.pairs if not one.passed and not culprits.isdisjoint(one.nodes)]
+        who = "with" if found.bad else "between"
+        yield fail(
+            f"An allreduce over {links.backend} fails {who} {compress(culprits)}, and passes without.",
+            evidence=[f"failed: {listed((' + '.join(one.nodes) for one in failed), 8)}", *_errors(failed)],
+            fix=_TO_ADMINS,
+            action=Action.DRAIN_NODE,
+            subject=compress(culprits),
+        )
+    else:
+        pairs = "though pairs of them pass" if found and found.good else "and no node stands out"
+        yield fail(
+            f"An allreduce over {links.backend} fails on {count(len(whole.nodes), 'node')}, {pairs}.",
+            evidence=_errors([whole]),
+            fix="Run the job with NCCL_DEBUG=INFO, and give its logs to envdoctor explain.",
+            subject=compress(whole.nodes),
+        )
+
+
+@check("link.sockets", Category.NETWORK)
+def sockets(roster: Roster, links: Links) -> Iterator[Outcome]:
+    """Where the nodes have RDMA ports, the allreduce used them."""
+    networks = {node: answer.network for node, answer in links.whole.answers if answer.network} if links.whole else {}
+    with_rdma = [node.name for node in roster.reported if node.card.rdma_ports and node.name in networks]
+    if len(with_rdma) < 2:
+        yield skip("Not examined: no allreduce ran over NCCL between nodes with RDMA ports.")
+    elif slow := [name for name in with_rdma if networks[name] == "Socket"]:
+        yield warn(
+            "NCCL sent the allreduce over TCP sockets, although the nodes have active RDMA ports.",
+            fix="Mend what the rdma checks report for these nodes; envdoctor check --only rdma shows it in full.",
+            subject=compress(slow),
+        )
+    else:
+        yield ok(f"NCCL's network is {networks[with_rdma[0]]}")
+
+
+@check("link.bandwidth", Category.NETWORK)
+def bandwidth(links: Links, level: Level, policy: Policy) -> Iterator[Outcome]:
+    """No node is much slower than its peers, and the job's allreduce reaches the site's floor."""
+    speed, floor = links.whole.bandwidth if links.whole and links.whole.passed else None, policy.bandwidth.network
+    if level is not Level.FULL or speed is None:
+        yield skip("Not examined: needs --level full." if level is not Level.FULL else "Not examined: no allreduce passed.")
+        return
+    slow = links.isolation.bad if links.isolation else frozenset()
+    below = floor is not None and speed < floor
+    if broken := [one for one in links.pairs if one.complete and not one.passed]:
+        summary = f"{count(len(broken), 'pair')} of nodes could not be timed."
+        yield unfinished(summary, evidence=_errors(broken), fix=_LONGER)
+    elif links.out_of_time and not slow:
+        yield unfinished("No time was left to compare the nodes' bandwidth.", fix=_LONGER)
+    if slow:
+        theirs = [one for one in links.pairs if one.bandwidth and slow.intersection(one.nodes)]
+        yield (fail if below else warn)(
+            f"Pairs with {compress(slow)} reach {max(one.bandwidth or 0 for one in theirs):.3g} GB/s, against"
+            f" {links.usual_bandwidth:.3g} GB/s for the median pair; the whole job reaches {speed:.3g} GB/s.",
+            evidence=[f"{' + '.join(one.nodes)}: {one.bandwidth:.3g} GB/s" for one in theirs[:8]],
+            fix="Submit the job again without these nodes, and have their links looked at.",
+            action=Action.DRAIN_NODE,
+            subject=compress(slow),
+        )
+    elif below:
+        yield fail(
+            f"The allreduce across the job reaches {speed:.3g} GB/s, below the site's floor of {floor:g} GB/s.",
+            fix="No node stands out. Look at the other network findings, and at where the nodes are in the fabric.",
+        )
+    else:
+        yield ok(f"{speed:.3g} GB/s")
+
+
+@check("link.nccl-tests", Category.NETWORK)
+def nccl_tests(links: Links, level: Level) -> Iterator[Outcome]:
+    """The MPI build of all_reduce_perf agrees.
+
+    The allreduce has passed by then, so a failure here is more likely MPI's than the job's, and only warns.
+    """
+    run = links.nccl_tests
+    if level is not Level.FULL:
+        yield skip("Not examined: needs --level full.")
+    elif run is None:
+        yield skip("Not examined: it takes an MPI build of nccl-tests, PMIx, equal GPUs for each task, and no COMMAND.")
+    elif run.passed:
+        yield ok(f"nccl-tests {run.bandwidth or 0:.3g} GB/s")
+    else:
+        yield warn(
+            "nccl-tests did not pass across the job, although envdoctor's own allreduce did.",
+            evidence=_errors([run]),
+            fix="See that the image's MPI suits the launcher's PMIx; with srun, try --mpi=pmix.",
+        )
+
+
+LINK_CHECKS = interface, reach, allreduce, sockets, bandwidth, nccl_tests

@@ -1,0 +1,208 @@
+"""Tests the links between the nodes that are fit: connections, an allreduce over all, then pairs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import median_high
+
+from envdoctor.model.fact import Level
+from envdoctor.preflight.coordinator import Coordinator
+from envdoctor.preflight.messages import Answer, Kind, Order
+from envdoctor.preflight.pairing import ROUNDS, Group, Isolation, isolate
+from envdoctor.preflight.plan import Plan
+from envdoctor.preflight.roster import Node, Roster
+from envdoctor.preflight.sockets import is_loopback
+from envdoctor.preflight.task import MOST_PEERS
+from envdoctor.util.progress import Progress
+
+#: The most seconds for a round. The first allows for two lost SYNs.
+REACH_LIMIT, WHOLE_LIMIT, PAIR_LIMIT = 4.0, 120.0, 40.0
+#: With fewer seconds than this, a round is not begun.
+SHORTEST_ROUND = 1.0
+#: A pair with less than this part of the median pair's bandwidth is slow.
+STRAGGLING = 0.7
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One allreduce over some nodes."""
+
+    nodes: Group
+    ranks: int
+    seconds: float
+    #: Each answer, with the name of the node that gave it.
+    answers: tuple[tuple[str, Answer], ...]
+    #: Every task that took part answered.
+    complete: bool
+
+    @property
+    def passed(self) -> bool:
+        return self.complete and all(answer.passed for _, answer in self.answers)
+
+    @property
+    def only_hung(self) -> bool:
+        return all(answer.passed or answer.hung for _, answer in self.answers)
+
+    @property
+    def bandwidth(self) -> float | None:
+        return min((answer.bandwidth for _, answer in self.answers if answer.bandwidth), default=None)
+
+
+@dataclass
+class Links:
+    """What the tests showed. It fills as they go."""
+
+    backend: str = "gloo"
+    #: For each node and a peer that it tried: why it did not connect, or nothing.
+    reach: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    whole: Attempt | None = None
+    pairs: list[Attempt] = field(default_factory=list)
+    #: After `whole` failed: who spoils it. After it passed, at level full: who is slow.
+    isolation: Isolation | None = None
+    usual_bandwidth: float | None = None
+    nccl_tests: Attempt | None = None
+    #: Nodes on which a task stopped answering.
+    lost: tuple[str, ...] = ()
+    #: A test was left out for lack of time.
+    out_of_time: bool = False
+
+
+def stranded(roster: Roster) -> list[Node]:
+    """The nodes whose collectives would listen where the others cannot reach."""
+    apart = len({node.card.endpoint.namespace for node in roster.reported}) > 1
+    ends = ((node, node.card.endpoint) for node in roster.reported)
+    return [node for node, end in ends if (apart and is_loopback(end.address)) or (end.interface and not end.address)]
+
+
+def peers_of(index: int, size: int) -> list[int]:
+    """All the others in a small job. In a large one: neighbours, as in NCCL's rings, and further and further ones."""
+    if size <= MOST_PEERS + 1:
+        return [other for other in range(size) if other != index]
+    steps = dict.fromkeys([*(1 << power for power in range((size // 2).bit_length())), *range(1, MOST_PEERS)])
+    return list(dict.fromkeys((index + way * step) % size for step in steps for way in (1, -1)))[:MOST_PEERS]
+
+
+class LinkTests:
+    def __init__(self, plan: Plan, coordinator: Coordinator, roster: Roster, progress: Progress) -> None:
+        self._plan, self._coordinator, self._roster, self._progress = plan, coordinator, roster, progress
+        unusable = {node.name for node in stranded(roster)} | set(roster.short)
+        self._nodes = {node.name: node for node in roster.nodes if node.fit and node.name not in unusable}
+        self._links = Links("nccl" if any(node.card.gpus for node in self._nodes.values()) else "gloo")
+
+    def run(self) -> Links:
+        if "link.reach" in self._plan.checks and len(self._nodes) > 1:
+            self._reach()
+        if self._links.backend == "nccl":
+            self._nodes = {name: node for name, node in self._nodes.items() if node.seats()}
+        wanted = "link.allreduce" in self._plan.checks and self._plan.request.level.includes(Level.STANDARD)
+        several = len(self._nodes) > 1 or any(len(dict(node.seats())) > 1 for node in self._nodes.values())
+        if wanted and several:
+            self._allreduce()
+        lost = self._coordinator.lost
+        return replace(self._links, lost=tuple(one.name for one in self._roster.nodes if lost.intersection(one.ranks)))
+
+    def _seconds(self, limit: float, share: float) -> float | None:
+        seconds = min(limit, self._coordinator.seconds_left * share)
+        self._links.out_of_time |= seconds < SHORTEST_ROUND
+        return seconds if seconds >= SHORTEST_ROUND else None
+
+    def _reach(self) -> None:
+        nodes = [node for node in self._nodes.values() if node.card.endpoint.port]
+        if len(nodes) < 2 or not (seconds := self._seconds(REACH_LIMIT, 0.5)):
+            return
+        doors = [(node.card.endpoint.address or "", node.card.endpoint.port or 0) for node in nodes]
+        peers = [peers_of(index, len(nodes)) for index in range(len(nodes))]
+        orders = {
+            node.examiner or 0: Order(Kind.REACH, peers=tuple(doors[peer] for peer in its))
+            for node, its in zip(nodes, peers, strict=True)
+        }
+        with self._progress.task("connections between the nodes"):
+            answers = self._coordinator.play(orders, seconds)
+        self._links.reach = {
+            (node.name, nodes[peer].name): error
+            for node, its in zip(nodes, peers, strict=True)
+            for peer, error in zip(its, answers.get(node.examiner or 0, Answer()).unreached, strict=False)
+            if nodes[peer].examiner in answers
+        }
+        gone = cut_off(self._links.reach) | {node.name for node in nodes if node.examiner not in answers}
+        gone |= {name for pair, error in self._links.reach.items() if error and gone.isdisjoint(pair) for name in pair}
+        self._nodes = {name: node for name, node in self._nodes.items() if name not in gone}
+
+    def _allreduce(self) -> None:
+        links, everyone = self._links, tuple(self._nodes)
+        timed = self._plan.request.level is Level.FULL and "link.bandwidth" in self._plan.checks
+        with self._progress.task(f"allreduce over {links.backend} across the job"):
+            links.whole = next(iter(self._play([everyone], self._seconds(WHOLE_LIMIT, 0.5), timed)), None)
+        if not links.whole or not links.whole.complete:
+            return
+        if not links.whole.passed and len(everyone) > 1:
+            links.isolation = isolate(everyone, self._try_pairs)
+        elif links.whole.passed and timed and len(everyone) > 2:
+            links.isolation = isolate(everyone, self._time_pairs)
+        if links.whole.passed and "link.nccl-tests" in self._plan.checks and self._suits_mpi():
+            with self._progress.task("nccl-tests across the job"):
+                played = self._play([everyone], self._seconds(WHOLE_LIMIT, 0.8), True, Kind.NCCL_TESTS)
+            links.nccl_tests = next(iter(played), None)
+
+    def _suits_mpi(self) -> bool:
+        """Every task has to take part, each with as many GPUs as the next, and those in a row."""
+        shares: dict[int, list[int]] = {}
+        for node in self._nodes.values():
+            for rank, ordinal in node.seats() if all(card.nccl_tests for card in node.cards.values()) else ():
+                shares.setdefault(rank, []).append(ordinal)
+        in_a_row = all(ordinals[-1] - ordinals[0] == len(ordinals) - 1 for ordinals in shares.values())
+        everyone = len(shares) == self._plan.launch.tasks and not self._coordinator.lost
+        return everyone and in_a_row and len(set(map(len, shares.values()))) == 1
+
+    def _pair_round(self, groups: Sequence[Group], timed: bool) -> list[Attempt | None]:
+        with self._progress.task("allreduces in pairs"):
+            attempts = self._play(groups, self._seconds(PAIR_LIMIT, 1 / ROUNDS), timed)
+        self._links.pairs += attempts
+        return [attempt if attempt.complete else None for attempt in attempts] or [None] * len(groups)
+
+    def _try_pairs(self, groups: Sequence[Group]) -> list[bool | None]:
+        return [attempt and attempt.passed for attempt in self._pair_round(groups, timed=False)]
+
+    def _time_pairs(self, groups: Sequence[Group]) -> list[bool | None]:
+        """The first round sets the standard."""
+        speeds = [attempt.bandwidth if attempt else None for attempt in self._pair_round(groups, timed=True)]
+        if self._links.usual_bandwidth is None and any(speeds):
+            self._links.usual_bandwidth = median_high(filter(None, speeds))
+        return [speed >= STRAGGLING * (self._links.usual_bandwidth or 0) if speed else None for speed in speeds]
+
+    def _play(
+        self, groups: Sequence[Group], seconds: float | None, timed: bool, kind: Kind = Kind.ALLREDUCE
+    ) -> list[Attempt]:
+        if seconds is None:
+            return []
+        orders: dict[int, Order] = {}
+        members: list[dict[int, str]] = []
+        for number, group in enumerate(groups):
+            seats = [(name, *seat) for name in group for seat in self._seats(self._nodes[name])]
+            members.append({task: name for name, task, _ in seats})
+            for rank, (_, task, ordinal) in enumerate(seats):
+                order = orders.get(task, Order(kind, group=number, ranks=len(seats), timed=timed))
+                orders[task] = replace(order, seats=(*order.seats, (rank, ordinal)))
+        answers = self._coordinator.play(orders, seconds)
+        return [
+            Attempt(
+                group,
+                orders[next(iter(tasks))].ranks,
+                seconds,
+                tuple((name, answers[task]) for task, name in tasks.items() if task in answers),
+                all(task in answers for task in tasks),
+            )
+            for group, tasks in zip(groups, members, strict=True)
+        ]
+
+    def _seats(self, node: Node) -> Sequence[tuple[int, int | None]]:
+        return node.seats() if self._links.backend == "nccl" else [(node.examiner or 0, None)]
+
+
+def cut_off(reach: Mapping[tuple[str, str], str]) -> set[str]:
+    """The nodes that failed, in one direction or both, with more than half of the peers that they met."""
+    met: dict[str, dict[str, bool]] = {}
+    for (one, other), error in reach.items():
+        for node, peer in ((one, other), (other, one)):
+            peers = met.setdefault(node, {})
+            peers[peer] = peers.get(peer, False) or bool(error)
+    return {node for node, peers in met.items() if 2 * sum(peers.values()) > len(peers)}

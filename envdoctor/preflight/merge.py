@@ -1,0 +1,145 @@
+"""One report from all the nodes' findings: what is equal is said once, with who is to blame."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from envdoctor.model.fact import Level
+from envdoctor.model.finding import Action, Finding, Status, Word
+from envdoctor.model.report import Verdict
+from envdoctor.model.request import Request
+from envdoctor.preflight.hostlist import expand, in_order
+from envdoctor.preflight.roster import Node, Roster
+
+#: A node that fails these, and alone has its settings, is more likely wronged by those than broken.
+_LINK_TESTS = "link.reach", "link.allreduce"
+
+
+class Blame(Word):
+    IMAGE = "image"
+    NODE = "node"
+    LAUNCH = "launch"
+
+
+@dataclass(frozen=True)
+class JobFinding(Finding):
+    nodes: tuple[str, ...] = ()
+    #: For a warning or a failure.
+    blame: Blame | None = None
+
+
+@dataclass(frozen=True)
+class NodeVerdict:
+    name: str
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class JobReport:
+    verdict: Verdict
+    launcher: str
+    tasks: int
+    level: Level
+    #: The commonest kind of node, in a few phrases.
+    about: tuple[str, ...]
+    nodes: tuple[NodeVerdict, ...]
+    exclude: tuple[str, ...]
+    findings: tuple[JobFinding, ...]
+    seconds: float = 0.0
+
+
+def merge(roster: Roster, of_the_job: Iterable[Finding], request: Request) -> JobReport:
+    """`of_the_job` are the findings of the job's checks, whose subjects are host lists."""
+    everyone = tuple(in_order(node.name for node in roster.reported))
+    findings = _of_the_nodes(roster, everyone)
+    for finding in of_the_job:
+        nodes = tuple(in_order(expand(finding.subject))) if finding.subject else everyone
+        findings.append(JobFinding(**{**vars(finding), "subject": None}, nodes=nodes))
+    judge = _Blamer(roster, findings)
+    findings = [replace(one, blame=judge.blame(one)) if _alarming(one) else one for one in findings]
+    grave = [one for one in findings if one.status in (Status.FAIL, request.fail_on)]
+    abouts = Counter(node.card.about for node in roster.reported)
+    return JobReport(
+        verdict=Verdict.of(findings, request.fail_on),
+        launcher=roster.launch.launcher,
+        tasks=roster.launch.tasks,
+        level=request.level,
+        about=abouts.most_common(1)[0][0] if abouts else (),
+        nodes=_verdicts(roster, grave, [one for one in findings if one.unfinished]),
+        exclude=tuple(in_order(name for one in grave if one.blame is Blame.NODE for name in one.nodes)),
+        findings=tuple(findings),
+    )
+
+
+def _alarming(finding: Finding) -> bool:
+    return finding.status in (Status.WARN, Status.FAIL)
+
+
+def _of_the_nodes(roster: Roster, everyone: tuple[str, ...]) -> list[JobFinding]:
+    """Passes of one check are one finding, in the words of the first node, whatever figures the others saw."""
+    groups: dict[tuple[object, ...], tuple[Finding, list[str]]] = {}
+    for node in roster.nodes:
+        passes: Counter[str] = Counter()
+        for one in node.findings:
+            passes[one.id] += one.status is Status.PASS
+            words = passes[one.id] if one.status is Status.PASS else (one.summary, one.subject, one.fix, one.action)
+            groups.setdefault((one.id, one.status, words), (one, []))[1].append(node.name)
+    return [
+        JobFinding(**vars(one), nodes=everyone if set(names) == set(everyone) else tuple(in_order(names)))
+        for one, names in groups.values()
+    ]
+
+
+def _verdicts(roster: Roster, grave: Sequence[JobFinding], open: Sequence[JobFinding]) -> tuple[NodeVerdict, ...]:
+    verdicts = {one.name: Verdict.INCONCLUSIVE if one.examiner is None else Verdict.READY for one in roster.nodes}
+    for verdict, findings in ((Verdict.INCONCLUSIVE, open), (Verdict.NOT_READY, grave)):
+        verdicts |= {name: verdict for finding in findings for name in finding.nodes}
+    return tuple(NodeVerdict(name, verdicts[name]) for name in in_order(verdicts))
+
+
+class _Blamer:
+    """A check sees one node, and can only guess whose fault it has found. The other nodes are the control group."""
+
+    def __init__(self, roster: Roster, findings: Iterable[JobFinding]) -> None:
+        self._roster, self._nodes = roster, {node.name: node for node in roster.reported}
+        self._own = {finding.id for node in roster.nodes for finding in node.findings}
+        self._troubled: dict[str, set[str]] = {}
+        self._passed: dict[str, set[str]] = {}
+        for one in findings:
+            if _alarming(one) or one.because:
+                self._troubled.setdefault(one.id, set()).update(one.nodes)
+            elif one.status is not Status.SKIP:
+                self._passed.setdefault(one.id, set()).update(one.nodes)
+        self._usual: dict[tuple[str, str], set[frozenset[tuple[str, str]]]] = {}
+
+    def blame(self, finding: JobFinding) -> Blame:
+        troubled = self._troubled[finding.id]
+        guess = {Action.DRAIN_NODE: Blame.NODE, Action.FIX_LAUNCH: Blame.LAUNCH}.get(
+            finding.action or Action.FIX_LAUNCH, Blame.IMAGE
+        )
+        if self._roster.launch.tasks == 1 or len(self._roster.nodes) == 1:
+            return guess
+        if guess is Blame.NODE:
+            everywhere = troubled.issuperset(self._nodes) and troubled.issuperset(self._roster.unheard)
+            by_settings = finding.id in _LINK_TESTS and self._set_apart(finding, "settings")
+            return Blame.LAUNCH if everywhere or by_settings else Blame.NODE
+        in_a_minority = 2 * len(troubled) <= len(self._nodes) and bool(self._passed.get(finding.id, set()) - troubled)
+        if finding.id not in self._own or finding.id.startswith("job.") or not in_a_minority:
+            return guess
+        if finding.summary.startswith("For rank "):
+            return Blame.LAUNCH
+        return guess if self._set_apart(finding, "image" if guess is Blame.IMAGE else "settings") else Blame.NODE
+
+    def _set_apart(self, finding: JobFinding, group: str) -> bool:
+        """Whether no node without this trouble has the same image, or the same settings, as these nodes."""
+        if (finding.id, group) not in self._usual:
+            spared = (node for name, node in self._nodes.items() if name not in self._troubled[finding.id])
+            self._usual[finding.id, group] = {_likeness(node, group) for node in spared}
+        theirs = (_likeness(self._nodes[name], group) for name in finding.nodes if name in self._nodes)
+        return self._usual[finding.id, group].isdisjoint(theirs)
+
+
+def _likeness(node: Node, group: str) -> frozenset[tuple[str, str]]:
+    """An image is told by its name and system alone: packages that differ under one name are the node's doing."""
+    traits: Mapping[str, str] = node.card.traits.get(group, {})
+    return frozenset(item for item in traits.items() if group != "image" or item[0] in ("the image", "the system"))

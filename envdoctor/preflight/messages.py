@@ -1,0 +1,131 @@
+"""What tasks and the first node tell each other through the store. Whoever can reach it can write these."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TypeVar
+
+from envdoctor.model.codec import structure, to_json
+from envdoctor.model.finding import Finding, Word
+from envdoctor.util.errors import InputError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Hello:
+    """A task's first word, before it has examined anything."""
+
+    host: str
+    group: str
+    #: NCCL_HOSTID. Tasks of one machine that differ in it are different nodes, as they are to NCCL.
+    host_id: str | None = None
+    #: Seconds until its --timeout.
+    left: float = 1e6
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a node's collectives will listen."""
+
+    #: "nccl" or "gloo".
+    backend: str = "gloo"
+    interface: str | None = None
+    address: str | None = None
+    #: The variable that chose it.
+    chosen_by: str | None = None
+    #: A port on which the node takes connections, for others to try.
+    port: int | None = None
+    #: What the machine's own name resolves to.
+    own_address: str | None = None
+    #: The same for tasks that share a loopback interface.
+    namespace: str = ""
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a task found. One task a node examines it; the others tell only what can differ between tasks."""
+
+    examiner: bool = False
+    #: Each as JSON. Nodes mostly send the same ones, which are then read once.
+    findings: tuple[str, ...] = ()
+    #: What nodes are compared by: values by name, by the id of the check that compares them.
+    traits: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    about: tuple[str, ...] = ()
+    #: The UUID of each GPU that the task sees, by its ordinal. Empty where NCCL cannot run.
+    gpus: tuple[str, ...] = ()
+    #: Those that have no room for a probe.
+    busy: tuple[str, ...] = ()
+    endpoint: Endpoint = Endpoint()
+    rdma_ports: int = 0
+    #: It has an MPI build of nccl-tests, and a launcher that lets it run.
+    nccl_tests: bool = False
+
+
+class Kind(Word):
+    REACH = "reach"
+    ALLREDUCE = "allreduce"
+    NCCL_TESTS = "nccl-tests"
+    #: Nothing to do in this round.
+    REST = "rest"
+    VERDICT = "verdict"
+
+
+@dataclass(frozen=True)
+class Order:
+    """What one task is to do in one round. It holds no path and no command: each task finds its own."""
+
+    kind: Kind
+    seconds: float = 0.0
+    #: To reach: addresses and ports.
+    peers: tuple[tuple[str, int], ...] = ()
+    #: For an allreduce: the group's number and size, and this task's ranks in it, each with its GPU's ordinal.
+    group: int = 0
+    ranks: int = 0
+    seats: tuple[tuple[int, int | None], ...] = ()
+    timed: bool = False
+    #: With the verdict: the exit code, and the node's name in the report.
+    code: int = 0
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Answer:
+    #: What went wrong. Empty if nothing did.
+    error: str = ""
+    #: The time ran out, with no error.
+    hung: bool = False
+    #: It stopped because another task of its group had failed.
+    called_off: bool = False
+    evidence: tuple[str, ...] = ()
+    #: For each peer: why it was not reached, or nothing.
+    unreached: tuple[str, ...] = ()
+    #: GB/s.
+    bandwidth: float | None = None
+    #: The name in NCCL's line "Using network".
+    network: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return not self.error and not self.called_off
+
+
+def encode(message: object) -> str:
+    """JSON. A finding, of which a card has many, leaves out its empty fields."""
+    if isinstance(message, Finding):
+        return json.dumps({name: value for name, value in vars(message).items() if value or name == "summary"})
+    return to_json(message)
+
+
+def decode(text: str, kind: type[T]) -> T | None:
+    """None for anything but a well-formed message."""
+    try:
+        return structure(json.loads(text, parse_constant=int), kind, "the store")
+    except (ValueError, OverflowError, RecursionError, InputError):
+        return None
+
+
+@lru_cache(4096)
+def decode_finding(text: str) -> Finding | None:
+    return decode(text, Finding)

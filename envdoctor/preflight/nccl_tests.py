@@ -1,0 +1,41 @@
+"""A task's share of one run of the MPI build of nccl-tests over the whole job."""
+
+import os
+
+from envdoctor.model.fact import Level
+from envdoctor.model.facts import Libraries, NcclSettings
+from envdoctor.model.snapshot import Snapshot
+from envdoctor.model.step_outcome import step_evidence
+from envdoctor.preflight.messages import Answer, Order
+from envdoctor.preflight.plan import Plan
+from envdoctor.probes.lab import Lab
+from envdoctor.probes.nccl_ranks import probe_settings
+from envdoctor.probes.nccl_tests_output import parse_nccl_tests
+from envdoctor.probes.nccl_tests_program import find_nccl_tests, with_job_nccl
+from envdoctor.sources.folder import here
+
+
+def mpi_build(plan: Plan) -> str | None:
+    """Its path, where the launcher serves PMIx. A task can start MPI only once, so COMMAND keeps that chance."""
+    served = plan.launch.launcher in ("srun", "mpirun") and "PMIX_RANK" in os.environ
+    if plan.request.level is not Level.FULL or plan.command or not served:
+        return None
+    return next((one.path for one in find_nccl_tests(here(), plan.request.nccl_tests) if one.mpi), None)
+
+
+def run_nccl_tests(program: str, lab: Lab, snapshot: Snapshot, order: Order) -> Answer:
+    """Rank 0 prints the table. The other ranks have only their exit codes to tell."""
+    env = probe_settings(snapshot.get(NcclSettings) or NcclSettings())
+    env |= with_job_nccl(lab.env, snapshot.get(Libraries) or Libraries())
+    env |= {name: value for name, value in os.environ.items() if name.startswith(("PMIX_", "OMPI_"))}
+    env |= {"NCCL_DEBUG": "WARN", "NCCL_TESTS_DEVICE": str(order.seats[0][1])}
+    options = "-b", "16M", "-e", "256M", "-f", "4", "-n", "10", "-c", "1", "-g", str(len(order.seats))
+    run = lab.start_command([program, *options], env=env).finish(order.seconds)
+    step, output = run.steps[-1], parse_nccl_tests(run.output)
+    if not step.passed:
+        error = step.error or f"not finished after {order.seconds:.0f} s"
+        return Answer(error, hung=not step.error, evidence=tuple(output.errors[:3] or step_evidence(step)))
+    if order.seats[0][0] != 0:
+        return Answer()
+    defect = output.defect(order.ranks)
+    return Answer(defect) if defect else Answer(bandwidth=output.rows[-1].bus_bandwidth)

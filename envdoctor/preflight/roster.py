@@ -1,0 +1,112 @@
+"""Who is in the job, put together from what its tasks said."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from envdoctor.model.finding import Finding, Status
+from envdoctor.preflight.hostlist import as_name
+from envdoctor.preflight.launch import Launch
+from envdoctor.preflight.messages import Card, Hello, decode_finding
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    #: The ranks that joined.
+    ranks: tuple[int, ...] = ()
+    #: Of those that went on to report.
+    cards: Mapping[int, Card] = field(default_factory=dict)
+
+    @cached_property
+    def examiner(self) -> int | None:
+        return next((rank for rank, card in self.cards.items() if card.examiner), None)
+
+    @property
+    def card(self) -> Card:
+        return Card() if self.examiner is None else self.cards[self.examiner]
+
+    @property
+    def silent(self) -> list[int]:
+        return [rank for rank in self.ranks if rank not in self.cards]
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """The examiner's, and what is wrong for another task alone."""
+        found = [finding for text in self.card.findings if (finding := decode_finding(text))]
+        for rank, card in self.cards.items():
+            for text in () if card.examiner else card.findings:
+                if text not in self.card.findings and (finding := decode_finding(text)):
+                    found.append(replace(finding, summary=f"For rank {rank}: {finding.summary}"))
+        return found
+
+    @property
+    def fit(self) -> bool:
+        """Whether it can take part in the tests of the links."""
+        failed = any(finding.status is Status.FAIL for finding in self.findings)
+        return self.examiner is not None and not self.silent and not failed
+
+    def seats(self) -> list[tuple[int, int]]:
+        """A task and an ordinal for each GPU. Each goes to the task with the fewest of those that see it."""
+        viewers: dict[str, list[tuple[int, int]]] = {}
+        for rank, card in self.cards.items():
+            for ordinal, uuid in enumerate(card.gpus):
+                if uuid not in self.card.busy:
+                    viewers.setdefault(uuid, []).append((rank, ordinal))
+        load: Counter[int] = Counter()
+        seats = []
+        for choices in viewers.values():
+            seats.append(min(choices, key=lambda seat: load[seat[0]]))
+            load[seats[-1][0]] += 1
+        return seats
+
+
+@dataclass(frozen=True)
+class Roster:
+    launch: Launch
+    #: In the order of their ranks, and then the machines from which no task joined.
+    nodes: tuple[Node, ...]
+    #: Ranks that never joined.
+    absent: tuple[int, ...] = ()
+    #: Nodes from which some task never joined, where that can be told.
+    short: tuple[str, ...] = ()
+    #: Absent machines that were asked for a connection, and how that went.
+    knocks: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def reported(self) -> list[Node]:
+        return [node for node in self.nodes if node.examiner is not None]
+
+    @property
+    def unheard(self) -> list[str]:
+        return [node.name for node in self.nodes if not node.ranks]
+
+
+def make_roster(launch: Launch, hellos: Mapping[int, Hello], cards: Mapping[int, Card]) -> Roster:
+    members: dict[tuple[str, str, str | None], list[int]] = {}
+    for rank, hello in sorted(hellos.items()):
+        members.setdefault((as_name(hello.host), hello.group, hello.host_id), []).append(rank)
+    names = _names([(host, host_id, ranks[0]) for (host, _, host_id), ranks in members.items()])
+    nodes = [
+        Node(name, tuple(ranks), {rank: cards[rank] for rank in ranks if rank in cards})
+        for name, ranks in zip(names, members.values(), strict=True)
+    ]
+    absent = [rank for rank in range(launch.tasks) if rank not in hellos]
+    heard = {host for host, _, _ in members}
+    unheard = [Node(as_name(host)) for host in launch.hosts if absent and as_name(host) not in heard]
+    return Roster(launch, (*nodes, *unheard), tuple(absent), tuple(_short(launch, nodes)) if absent else ())
+
+
+def _names(nodes: Sequence[tuple[str, str | None, int]]) -> list[str]:
+    """A node has its machine's name. Several on one machine go by NCCL_HOSTID, or else by their first rank."""
+    hosts, ids = Counter(host for host, _, _ in nodes), Counter(as_name(id) for _, id, _ in nodes if id)
+    return [
+        host if hosts[host] == 1 else as_name(id) if id and ids[as_name(id)] == 1 else f"{host}-rank{rank}"
+        for host, id, rank in nodes
+    ]
+
+
+def _short(launch: Launch, nodes: Sequence[Node]) -> list[str]:
+    expected = dict(zip(launch.hosts, launch.tasks_by_host, strict=False))
+    return [node.name for node in nodes if len(node.ranks) < expected.get(node.name, 0)]

@@ -1,0 +1,154 @@
+"""One task's whole run: alone, as the first of a job, or as one of the others."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from envdoctor.inventory.interpreter import Asker
+from envdoctor.inventory.interpreter import interpreter as find_interpreter
+from envdoctor.model.codec import snapshot_to_json
+from envdoctor.model.fact import Unavailable
+from envdoctor.model.facts import Interpreter
+from envdoctor.model.finding import Category, Finding, Status
+from envdoctor.model.report import Verdict
+from envdoctor.preflight.card import Examined, examine_node
+from envdoctor.preflight.coordinator import Coordinator
+from envdoctor.preflight.hostlist import as_name, compress
+from envdoctor.preflight.job_checks import JOB_CHECKS
+from envdoctor.preflight.link_checks import LINK_CHECKS
+from envdoctor.preflight.links import Links, LinkTests
+from envdoctor.preflight.merge import JobReport, merge
+from envdoctor.preflight.plan import Plan
+from envdoctor.preflight.roster import Node, Roster
+from envdoctor.preflight.store import Meeting, NoStore, Store, open_store
+from envdoctor.preflight.task import Task, in_background
+from envdoctor.preflight.task_checks import TASK_CHECKS
+from envdoctor.preflight.torch_child import NoTorch
+from envdoctor.probes.lab import Lab
+from envdoctor.sources.folder import here
+from envdoctor.util.errors import InputError
+from envdoctor.util.files import write_file
+from envdoctor.util.progress import Progress
+from envdoctor.util.secrets import redact
+
+OWN_CHECKS = (*TASK_CHECKS, *JOB_CHECKS, *LINK_CHECKS)
+
+
+@dataclass(frozen=True)
+class Outlets:
+    #: Gives out the job's report, on the first node, and returns the exit code for every task.
+    publish: Callable[[JobReport], int]
+    #: Shows what a node that could not join found by itself.
+    show_alone: Callable[[JobReport], None]
+    complain: Callable[[str], None]
+
+
+def preflight(plan: Plan, outlets: Outlets, progress: Progress) -> int:
+    """This task's exit code. No child is left when it returns."""
+    if plan.launch.tasks == 1:
+        examined = examine_node(plan, progress)
+        _keep_snapshot(plan, examined, plan.launch.host, outlets)
+        return outlets.publish(merge(_alone(plan, examined), (), plan.request))
+    with Lab(here().env, plan.request.deadline.earlier(plan.margin / 2)) as lab:
+        interpreter = in_background(lambda: _interpreter(plan, lab))
+        task = Task(plan, lab, interpreter, progress)
+        if plan.launch.rank == 0:
+            return _lead(plan, lab, interpreter, task, outlets, progress)
+        try:
+            return _follow(plan, task, outlets)
+        except (NoStore, NoTorch) as trouble:
+            return _give_up(plan, task, trouble, outlets)
+
+
+def judge_job(plan: Plan, roster: Roster, links: Links) -> JobReport:
+    return merge(roster, plan.judge([*JOB_CHECKS, *LINK_CHECKS], roster, links), plan.request)
+
+
+def _interpreter(plan: Plan, lab: Lab) -> Interpreter:
+    """The store needs it before the node's examination has got that far."""
+    asker = Asker(lambda argv: lab.start_command(argv).finish().output)
+    try:
+        found: Interpreter = find_interpreter.function(here(), plan.request, asker)
+    except Unavailable as error:
+        raise NoTorch(str(error)) from error
+    return found
+
+
+def _follow(plan: Plan, task: Task, outlets: Outlets) -> int:
+    verdict = task.follow()
+    _keep_snapshot(plan, task.examined.result(), verdict.name or plan.launch.host, outlets)
+    task.part()
+    return verdict.code if verdict.code in range(4) else Verdict.INCONCLUSIVE.exit_code
+
+
+def _lead(
+    plan: Plan, lab: Lab, interpreter: "Future[Interpreter]", task: Task, outlets: Outlets, progress: Progress
+) -> int:
+    own_part = in_background(lambda: _follow(plan, task, outlets))
+    try:
+        store: Store = open_store(lab, interpreter.result(), Meeting(plan.launch, plan.port))
+        coordinator = Coordinator(plan, store)
+        with progress.task(f"waiting for {plan.launch.tasks} tasks"):
+            roster = coordinator.roll_call(task.examined)
+        links = LinkTests(plan, coordinator, roster, progress).run()
+    except (NoStore, NoTorch) as trouble:
+        examined = task.examined.result()
+        _keep_snapshot(plan, examined, plan.launch.host, outlets)
+        return outlets.publish(_report_alone(plan, examined, trouble))
+    code = outlets.publish(judge_job(plan, roster, links))
+    coordinator.release(code, roster)
+    with suppress(Exception):  # its snapshot is written, or it never will be
+        own_part.result(plan.margin)
+    return code
+
+
+def _give_up(plan: Plan, task: Task, trouble: Exception, outlets: Outlets) -> int:
+    """Without torch, a node that has found its own fault knows the verdict. Without the first node, it does not."""
+    examined = task.examined.result()
+    report = _report_alone(plan, examined, trouble)
+    if task.examiner:
+        _keep_snapshot(plan, examined, plan.launch.host, outlets)
+        outlets.show_alone(report)
+    if isinstance(trouble, NoStore):
+        return Verdict.INCONCLUSIVE.exit_code
+    meeting, by = Meeting(plan.launch, plan.port), plan.request.deadline.earlier(plan.margin)
+    while by.left and meeting.open_doors(min(1.0, by.left / 3)):  # an exit now might make the launcher kill the report
+        time.sleep(min(1.0, by.left))
+    return report.verdict.exit_code if task.examiner else Verdict.NOT_READY.exit_code
+
+
+def _alone(plan: Plan, examined: Examined) -> Roster:
+    rank = plan.launch.rank
+    return Roster(plan.launch, (Node(plan.launch.host, (rank,), {rank: examined.card}),))
+
+
+def _report_alone(plan: Plan, examined: Examined, trouble: Exception) -> JobReport:
+    """This node's findings. With no others to compare them with, only its hardware's faults exclude it."""
+    launch = plan.launch
+    first = as_name(launch.hosts[0] if launch.launcher == "srun" and launch.hosts else launch.first[0])
+    if isinstance(trouble, NoTorch):
+        summary = f"This node cannot meet the others, as torch's TCPStore does not load: {trouble}."
+        fix, names = "Mend torch, or name an interpreter that has it with --python.", [launch.host]
+    elif launch.rank == 0:
+        summary = f"The first node could not hold the job's store: {trouble}."
+        fix, names = "Name a free port with --port, or give a longer --timeout.", [launch.host]
+    else:
+        summary = f"No verdict came from the first node, {first}: {trouble}. Only this node's findings are shown."
+        fix, names = "If the first node printed a report, go by that. If not, it is the one to look at.", [first]
+    lost = Finding(
+        "job.store", Category.LAUNCH, Status.SKIP, redact(summary), fix=fix, subject=compress(names), unfinished=True
+    )
+    report = merge(_alone(plan, examined), [lost], plan.request)
+    return replace(report, verdict=Verdict.INCONCLUSIVE) if launch.rank and isinstance(trouble, NoStore) else report
+
+
+def _keep_snapshot(plan: Plan, examined: Examined, name: str, outlets: Outlets) -> None:
+    """A folder that one node cannot write to is no reason to stop a job."""
+    if plan.report_dir and examined.card.examiner:
+        try:
+            plan.report_dir.mkdir(parents=True, exist_ok=True)
+            write_file(plan.report_dir / f"{as_name(name)}.json", snapshot_to_json(examined.snapshot))
+        except (OSError, InputError) as error:
+            outlets.complain(f"The snapshot of {name} was not kept: {error}")

@@ -1,0 +1,67 @@
+"""Name look-ups and plain TCP connections, each with a real deadline."""
+
+import errno
+import ipaddress
+import os
+import selectors
+import socket
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from envdoctor.util.clock import Deadline, OutOfTime, bounded
+
+NO_ANSWER, REFUSED = "no answer", os.strerror(errno.ECONNREFUSED)
+
+
+def resolve(name: str, seconds: float) -> list[str]:
+    """A name's addresses, in the resolver's order. None if it has none, or the resolver is slower than that."""
+    try:
+        found = bounded(lambda: socket.getaddrinfo(name, None, type=socket.SOCK_STREAM), seconds)
+    except (OSError, ValueError, OutOfTime):
+        return []
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+def is_loopback(address: str | None) -> bool:
+    try:
+        return ipaddress.ip_address(address or "").is_loopback
+    except ValueError:
+        return False
+
+
+def new_socket(address: str) -> socket.socket:
+    """Raises ValueError for anything but an IP address, so that no name is looked up."""
+    return socket.socket(socket.AF_INET6 if ipaddress.ip_address(address).version == 6 else socket.AF_INET)
+
+
+def knock(doors: Sequence[tuple[str, int]], seconds: float, *, any_will_do: bool = False) -> list[str]:
+    """Connect to all at once, send nothing and hang up. For each, why it failed, or nothing."""
+    errors, deadline = [NO_ANSWER] * len(doors), Deadline.after(seconds)
+    with ExitStack() as stack, selectors.DefaultSelector() as pending:
+        for index, door in enumerate(doors):
+            try:
+                connection = stack.enter_context(new_socket(door[0]))
+                connection.setblocking(False)
+                with suppress(BlockingIOError):
+                    connection.connect(door)
+                pending.register(connection, selectors.EVENT_WRITE, (index, connection))
+            except (OSError, ValueError, OverflowError) as error:
+                errors[index] = getattr(error, "strerror", None) or "no such address"
+        while pending.get_map() and deadline.left:
+            for key, _ in pending.select(deadline.left):
+                index, connection = key.data
+                code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+                errors[index] = os.strerror(code) if code else ""
+                pending.unregister(connection)
+                if any_will_do and not code:
+                    deadline = deadline.within(0.05)
+    return errors
+
+
+def port_is_taken(port: int) -> bool:
+    """Whether a server such as torch's, which reuses addresses in TIME_WAIT, would fail to listen."""
+    try:
+        socket.create_server(("", port)).close()
+    except OSError as error:
+        return error.errno == errno.EADDRINUSE
+    return False

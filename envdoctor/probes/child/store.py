@@ -1,0 +1,64 @@
+"""One end of a torch.distributed.TCPStore. Any call to it may block for ever, so the parent holds the clock."""
+
+from __future__ import annotations
+
+import resource
+from contextlib import suppress
+from datetime import timedelta
+
+from . import torch_core
+from .member import serve
+
+#: Bytes: of one value, and of the values in one answer.
+VALUE_LIMIT, BATCH_LIMIT = 256 << 10, 1 << 20
+_PATIENCE = timedelta(seconds=30)
+
+
+class StoreEnd:
+    def load(self, whole: bool) -> None:
+        self._c10d = torch_core.load(whole)._distributed_c10d
+
+    def host(self, ports: list[int]) -> int | None:
+        """Serve on the first free port."""
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):  # each task takes a descriptor, and one that gets none would look lost
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        for port in ports:
+            with suppress(RuntimeError):
+                self._store = self._c10d.TCPStore("127.0.0.1", port, None, True, _PATIENCE, wait_for_workers=False)
+                return port
+        return None
+
+    def connect(self, address: str, port: int) -> bool:
+        try:
+            self._store = self._c10d.TCPStore(address, port, None, False, _PATIENCE)
+        except RuntimeError:
+            return False
+        return True
+
+    def set(self, values: dict[str, str]) -> None:
+        for key, value in values.items():
+            self._store.set(key, value)
+        self._store.check(list(values)[-1:])  # a set is not answered; this is, once they have all arrived
+
+    def add(self, key: str) -> int:
+        return int(self._store.add(key, 1))
+
+    def read(self, keys: list[str]) -> dict[str, str]:
+        """Those that are set, up to a batch of them."""
+        values, size = {}, 0
+        for key in keys:
+            if size < BATCH_LIMIT and self._store.check([key]):
+                values[key] = self._store.get(key)[:VALUE_LIMIT].decode("ascii", "ignore")
+                size += len(values[key])
+        return values
+
+    def wait(self, key: str, seconds: float) -> dict[str, str]:
+        """Waits in the server, so that idle tasks cost it nothing. If the server is gone, `read` raises."""
+        with suppress(RuntimeError):
+            self._store.wait([key], timedelta(seconds=max(seconds, 0.01)))
+        return self.read([key])
+
+
+def main() -> None:
+    serve(StoreEnd())
