@@ -76,7 +76,13 @@ def command(
         limit = o.TIMEOUTS[level] if timeout is None else min(timeout, 1e6)
         selection = {"only": only, "skip": skip, "baseline": baseline, "images_dirs": images_dirs}
         request = o.make_request(
-            level=level, timeout=limit, fail_on=fail_on, config=config, python=python, nccl_tests=nccl_tests, **selection
+            level=level,
+            timeout=limit,
+            fail_on=fail_on,
+            config=config,
+            python=python,
+            nccl_tests=nccl_tests,
+            **selection,
         )
         launch = find_launch(os.environ, os.uname().nodename, os.isatty(0) and os.getsid(0) != os.getpid())
         if launch.tasks == 1:

@@ -105,7 +105,9 @@ def _endpoint(snapshot: Snapshot, over_nccl: bool, patience: float) -> Endpoint:
         address = next(iter(addresses.get(name, ())), None)
         return replace(endpoint, interface=name, address=address, chosen_by="GLOO_SOCKET_IFNAME")
     address = own or "127.0.0.1"  # ProcessGroupGloo::createDefaultDevice falls back on loopback
-    return replace(endpoint, interface=next((name for name in addresses if own in addresses[name]), "lo"), address=address)
+    return replace(
+        endpoint, interface=next((name for name in addresses if own in addresses[name]), "lo"), address=address
+    )
 
 
 def _can_bind(address: str) -> bool:

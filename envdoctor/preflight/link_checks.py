@@ -2,7 +2,21 @@
 
 from collections.abc import Iterable, Iterator
 
-from envdoctor.api import Action, Category, Level, Outcome, Policy, check, count, fail, listed, ok, skip, unfinished, warn
+from envdoctor.api import (
+    Action,
+    Category,
+    Level,
+    Outcome,
+    Policy,
+    check,
+    count,
+    fail,
+    listed,
+    ok,
+    skip,
+    unfinished,
+    warn,
+)
 from envdoctor.preflight.hostlist import compress
 from envdoctor.preflight.links import Attempt, Links, cut_off, stranded
 from envdoctor.preflight.roster import Node, Roster
@@ -185,7 +199,9 @@ def bandwidth(links: Links, level: Level, policy: Policy) -> Iterator[Outcome]:
     """No node is much slower than its peers, and the job's allreduce reaches the site's floor."""
     speed, floor = links.whole.bandwidth if links.whole and links.whole.passed else None, policy.bandwidth.network
     if level is not Level.FULL or speed is None:
-        yield skip("Not examined: needs --level full." if level is not Level.FULL else "Not examined: no allreduce passed.")
+        yield skip(
+            "Not examined: needs --level full." if level is not Level.FULL else "Not examined: no allreduce passed."
+        )
         return
     slow = links.isolation.bad if links.isolation else frozenset()
     below = floor is not None and speed < floor

@@ -25,7 +25,9 @@ from envdoctor.util.text import count, shorten
 
 NOTHING = "(none)"
 #: Variables that launchers and container runtimes rightly set apart for each node or task.
-_OWN_TO_A_NODE = re.compile(r"NCCL_HOSTID|\w*VISIBLE_DEVICES|\w+_(CACHE|DEBUG|DUMP|TMP)\w*_(DIR|PATH|FILE)|NCCL_DEBUG_FILE")
+_OWN_TO_A_NODE = re.compile(
+    r"NCCL_HOSTID|\w*VISIBLE_DEVICES|\w+_(CACHE|DEBUG|DUMP|TMP)\w*_(DIR|PATH|FILE)|NCCL_DEBUG_FILE"
+)
 
 Pairs = Iterator[tuple[str, str | None]]
 
