@@ -74,7 +74,6 @@ def command(
 
     def examine() -> int:
         limit = o.TIMEOUTS[level] if timeout is None else min(timeout, 1e6)
-        selection = {"only": only, "skip": skip, "baseline": baseline, "images_dirs": images_dirs}
         request = o.make_request(
             level=level,
             timeout=limit,
@@ -82,7 +81,10 @@ def command(
             config=config,
             python=python,
             nccl_tests=nccl_tests,
-            **selection,
+            only=only,
+            skip=skip,
+            baseline=baseline,
+            images_dirs=images_dirs,
         )
         launch = find_launch(os.environ, os.uname().nodename, os.isatty(0) and os.getsid(0) != os.getpid())
         if launch.tasks == 1:

@@ -57,7 +57,7 @@ def in_order(names: Iterable[str]) -> list[str]:
 
 def compress(names: Iterable[str]) -> str:
     """A host list that `expand` and Slurm read back as these names."""
-    hosts = []
+    hosts: list[str] = []
     for (prefix, suffix, numbered), group in groupby(sorted(map(_parts, set(names))), lambda p: (*p[:2], p[2] > 0)):
         digits = [parts[3] for parts in group]
         if len(digits) == 1 or not numbered or suffix:  # slurm.conf(5) wants a name to end in its bracket

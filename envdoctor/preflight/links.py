@@ -160,7 +160,7 @@ class LinkTests:
         return [attempt if attempt.complete else None for attempt in attempts] or [None] * len(groups)
 
     def _try_pairs(self, groups: Sequence[Group]) -> list[bool | None]:
-        return [attempt and attempt.passed for attempt in self._pair_round(groups, timed=False)]
+        return [attempt.passed if attempt else None for attempt in self._pair_round(groups, timed=False)]
 
     def _time_pairs(self, groups: Sequence[Group]) -> list[bool | None]:
         """The first round sets the standard."""

@@ -54,7 +54,7 @@ def merge(roster: Roster, of_the_job: Iterable[Finding], request: Request) -> Jo
     findings = _of_the_nodes(roster, everyone)
     for finding in of_the_job:
         nodes = tuple(in_order(expand(finding.subject))) if finding.subject else everyone
-        findings.append(JobFinding(**{**vars(finding), "subject": None}, nodes=nodes))
+        findings.append(JobFinding(**vars(replace(finding, subject=None)), nodes=nodes))
     judge = _Blamer(roster, findings)
     findings = [replace(one, blame=judge.blame(one)) if _alarming(one) else one for one in findings]
     grave = [one for one in findings if one.status in (Status.FAIL, request.fail_on)]

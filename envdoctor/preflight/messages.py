@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TypeVar
 
-from envdoctor.model.codec import structure, to_json
+import cattrs
+
+from envdoctor.model.codec import to_json
 from envdoctor.model.finding import Finding, Word
-from envdoctor.util.errors import InputError
 
 T = TypeVar("T")
+_CONVERTER = cattrs.Converter(detailed_validation=False)
 
 
 @dataclass(frozen=True)
@@ -119,10 +121,10 @@ def encode(message: object) -> str:
 
 
 def decode(text: str, kind: type[T]) -> T | None:
-    """None for anything but a well-formed message."""
+    """Every field has its declared type. None for text that cannot be read so."""
     try:
-        return structure(json.loads(text, parse_constant=int), kind, "the store")
-    except (ValueError, OverflowError, RecursionError, InputError):
+        return _CONVERTER.structure(json.loads(text), kind)
+    except Exception:
         return None
 
 

@@ -141,6 +141,7 @@ def _report_alone(plan: Plan, examined: Examined, trouble: Exception) -> JobRepo
         "job.store", Category.LAUNCH, Status.SKIP, redact(summary), fix=fix, subject=compress(names), unfinished=True
     )
     report = merge(_alone(plan, examined), [lost], plan.request)
+    report = replace(report, nodes=tuple(node for node in report.nodes if node.name == launch.host))
     return replace(report, verdict=Verdict.INCONCLUSIVE) if launch.rank and isinstance(trouble, NoStore) else report
 
 
