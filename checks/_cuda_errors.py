@@ -69,18 +69,17 @@ CAUSES = {
 }
 
 
-def driver_problem(step: Step, what: str, code: int | None, subject: str | None = None) -> Outcome:
+def driver_problem(step: Step, what: str, code: int | None) -> Outcome:
     """The outcome for a step of the CUDA driver that did not pass. `what` begins the sentence."""
     cause = CAUSES.get(code or 0)
     if cause is None:
         fix = f"Look for NVRM lines in the host's `dmesg`. {RESET}"
-        return step_problem(step, what, fix=fix, subject=subject, action=Action.DRAIN_NODE)
+        return step_problem(step, what, fix=fix, action=Action.DRAIN_NODE)
     return fail(
         f"{what} failed with error {code}: {cause.meaning}.",
         evidence=[error_of(step), *(line for line in step_evidence(step) if line.startswith("printed:"))],
         fix=cause.fix,
         action=cause.action,
-        subject=subject,
         category=cause.category,
     )
 

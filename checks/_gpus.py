@@ -2,12 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from envdoctor.api import CudaDevice, CudaDriver, Gpu, Nvml, Outcome, Status, Torch, count, info, skip
+
+G = TypeVar("G")
 
 # The CUresult codes with which cuInit says that it has no GPU to offer.
 NO_DEVICE, INVALID_DEVICE = 100, 101
 
+NO_GPU = skip("Not examined: no GPU is usable.")
+NO_READING = skip("Not examined: NVML gives no such reading here.")
 RESET = (
     "Drain the node. Reset the GPU with `nvidia-smi --gpu-reset` on the host, or reboot. If the fault comes back, "
     "send the output of `nvidia-bug-report.sh` to the hardware's vendor."
@@ -25,6 +30,11 @@ def without_gpu(outcome: Outcome, torch: Torch | None) -> Outcome:
     if outcome.status is Status.FAIL and not (torch and torch.cuda):
         return replace(outcome, status=Status.WARN)
     return outcome
+
+
+def lacks_instance(cuda: CudaDriver, nvml: Nvml | None) -> bool:
+    """Whether CUDA finds no GPU on a machine where MIG is on."""
+    return cuda.error_code == NO_DEVICE and nvml is not None and any(gpu.mig for gpu in nvml.gpus)
 
 
 def of_the_job(gpu: Gpu, cuda: CudaDriver | None) -> bool:
@@ -45,8 +55,8 @@ def for_each_gpu(
     """
     gpus = [gpu for gpu in nvml.gpus if tells(gpu)]
     if not gpus:
-        yield skip("Not examined: NVML gives no such reading here.")
-    elif shared := _shared(gpus, nvml.gpus, judge):
+        yield NO_READING
+    elif len(gpus) == len(nvml.gpus) and (shared := shared_by_all(gpus, judge)):
         yield shared
     else:
         for gpu in gpus:
@@ -57,6 +67,7 @@ def for_each_gpu(
                 yield replace(outcome, subject=gpu.pci)
 
 
-def _shared(gpus: Sequence[Gpu], every: Sequence[Gpu], judge: Callable[[Gpu, str], Outcome | None]) -> Outcome | None:
+def shared_by_all(gpus: Sequence[G], judge: Callable[[G, str], Outcome | None]) -> Outcome | None:
+    """One outcome for several GPUs, if each has the same."""
     outcomes = {judge(gpu, f"each of the {count(len(gpus), 'GPU')}") for gpu in gpus}
-    return outcomes.pop() if len(outcomes) == 1 and 1 < len(gpus) == len(every) else None
+    return outcomes.pop() if len(outcomes) == 1 and len(gpus) > 1 else None

@@ -21,13 +21,13 @@ from envdoctor.api import (
     count,
     fail,
     ok,
-    set_path,
     skip,
     step_problem,
 )
 
+from ._copies import without_entries
 from ._cuda_errors import driver_problem, error_of
-from ._gpus import NO_DEVICE, RESET, without_gpu
+from ._gpus import NO_DEVICE, NO_GPU, RESET, lacks_instance, without_gpu
 from ._visible_devices import hides_every_gpu
 
 STUB, MISMATCH, COMPAT_UNSUPPORTED = 34, 803, 804
@@ -111,10 +111,8 @@ def present(
 def _without(library: str, environment: Environment) -> str | None:
     """The command that takes a library out of the loader's way, if a variable leads to it."""
     for name, target in (("LD_PRELOAD", library), ("LD_LIBRARY_PATH", posixpath.dirname(library))):
-        entries = environment.entries(name)
-        kept = [entry for entry in entries if posixpath.normpath(entry) != target]
-        if kept != entries:
-            return set_path(name, kept)
+        if leading := [entry for entry in environment.entries(name) if posixpath.normpath(entry) == target]:
+            return without_entries(environment, name, {*leading})
     return None
 
 
@@ -155,8 +153,8 @@ def init(
     kernel, environment, code = kernel or KernelDriver(), environment or Environment(), cuda.error_code
     if cuda.start.passed:
         yield ok(f"{cuda.version or 'the driver'} runs CUDA {cuda.cuda_version}", evidence=[str(cuda.library)])
-    elif _absence(cuda, nvml, kernel, None) or hides_every_gpu(cuda, nvml, environment):
-        yield skip("Not examined: no GPU is usable.")
+    elif _absence(cuda, nvml, kernel, None) or hides_every_gpu(cuda, nvml, environment) or lacks_instance(cuda, nvml):
+        yield NO_GPU
     elif cuda.library and code in (STUB, MISMATCH, COMPAT_UNSUPPORTED):
         running = kernel.version or (nvml.driver_version if nvml else None)
         yield without_gpu(_wrong_library(cuda, cuda.library, running, environment), torch)
@@ -184,7 +182,7 @@ def management_library(
     if nvml.start.passed:
         return
     if cuda and cuda.start.ending is Ending.FAILED:
-        yield skip("Not examined: no GPU is usable.")
+        yield NO_GPU
     elif _not_found(nvml.start.error, "libnvidia-ml.so.1"):
         fix = "Start the container with NVIDIA_DRIVER_CAPABILITIES=compute,utility."
         summary = "NVML (libnvidia-ml.so.1) is missing, and NCCL cannot start without it."

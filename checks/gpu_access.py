@@ -1,6 +1,7 @@
 """Whether the job can see its GPUs, and use each."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from envdoctor.api import (
     Action,
@@ -12,7 +13,6 @@ from envdoctor.api import (
     Gpu,
     Nvml,
     Outcome,
-    Step,
     Torch,
     check,
     command,
@@ -24,14 +24,23 @@ from envdoctor.api import (
     ok,
     shorten,
     size,
-    skip,
     unfinished,
     unset,
     warn,
 )
 
 from ._cuda_errors import driver_problem, error_of
-from ._gpus import NO_DEVICE, RESET, for_each_gpu, named, of_the_job, without_gpu
+from ._gpus import (
+    NO_GPU,
+    NO_READING,
+    RESET,
+    for_each_gpu,
+    lacks_instance,
+    named,
+    of_the_job,
+    shared_by_all,
+    without_gpu,
+)
 from ._visible_devices import VARIABLE, hides_every_gpu, selection
 
 DEVICE_UNAVAILABLE = 46
@@ -64,7 +73,7 @@ def visible(cuda: CudaDriver, environment: Environment, nvml: Nvml | None, torch
         summary = f"{_setting(value)} hides every GPU: {shorten(flaw, 160)}."
         yield without_gpu(fail(summary, evidence=_present(nvml), fix=_mended(value, nvml)), torch)
     elif not cuda.start.passed:
-        yield skip("Not examined: no GPU is usable.")
+        yield NO_GPU
 
 
 @check("gpu.selection", Category.LAUNCH, after=["driver.init", "gpu.count"])
@@ -77,7 +86,7 @@ def whole_selection(cuda: CudaDriver, environment: Environment, nvml: Nvml) -> I
     value = environment.get(VARIABLE) or ""
     chosen = selection(value, nvml.gpus)
     if not cuda.devices or not nvml.gpus:
-        yield skip("Not examined: no GPU is usable.")
+        yield NO_GPU
     elif value and (chosen.flaw or (len(chosen.meant) > len(cuda.devices) and "MIG-" not in value)):
         flaw = shorten(chosen.flaw or "it mixes indices and UUIDs", 160)
         summary = f"{_setting(value)} gives the job only {count(len(cuda.devices), 'GPU')}: {flaw}."
@@ -96,8 +105,8 @@ def mig(nvml: Nvml, cuda: CudaDriver | None, environment: Environment | None, to
     turn_off = command("nvidia-smi", "-i", ",".join(gpu.pci or str(gpu.index) for gpu in sliced), "-mig", "0")
     fix = commented(turn_off, "on the host, as root; or create instances, and name one in CUDA_VISIBLE_DEVICES")
     if not nvml.gpus:
-        yield skip("Not examined: NVML gives no such reading here.")
-    elif sliced and cuda and cuda.error_code == NO_DEVICE:
+        yield NO_READING
+    elif cuda and lacks_instance(cuda, nvml):
         summary = f"MIG is on for {names}, and the job has no MIG instance."
         yield without_gpu(fail(summary, fix=fix, action=Action.DRAIN_NODE), torch)
     elif sliced and len(nvml.gpus) > 1 and not (environment and environment.get(VARIABLE)):
@@ -107,19 +116,21 @@ def mig(nvml: Nvml, cuda: CudaDriver | None, environment: Environment | None, to
         yield ok("a MIG instance")
 
 
-def _unusable(device: CudaDevice, copy: Step) -> Outcome:
-    name = named(device)
+def _unusable(device: CudaDevice, name: str) -> Outcome | None:
+    copy = device.copy
+    if copy is None or copy.passed:
+        return None
     if device.error_code == DEVICE_UNAVAILABLE and device.prohibited:
-        fix = commented(command("nvidia-smi", "-i", str(device.pci), "-c", "DEFAULT"), "on the host, as root")
-        summary = f"{name} is in the compute mode Prohibited, so no process can use it."
-        return fail(summary, fix=fix, subject=device.pci, category=Category.DRIVER, action=Action.DRAIN_NODE)
+        fix = commented("nvidia-smi --compute-mode=DEFAULT", "on the host, as root; add -i and an address for one GPU")
+        summary = f"The compute mode of {name} is Prohibited, so no process can use it."
+        return fail(summary, fix=fix, category=Category.DRIVER, action=Action.DRAIN_NODE)
     if device.error_code == DEVICE_UNAVAILABLE and device.exclusive:
         fix = "End the process that `nvidia-smi` lists for it on the host, or choose another GPU."
-        summary = f"{name} is in exclusive mode, and another process holds it."
-        return fail(summary, evidence=[error_of(copy)], fix=fix, subject=device.pci, category=Category.LAUNCH)
+        summary = f"Another process holds {name}, which is in exclusive mode."
+        return fail(summary, evidence=[error_of(copy)], fix=fix, category=Category.LAUNCH)
     if copy.error.startswith("WrongData"):
-        return fail(f"{name} corrupts data: {error_of(copy)}.", fix=RESET, subject=device.pci)
-    return driver_problem(copy, f"A copy on {name}", device.error_code, device.pci)
+        return fail(f"A copy on {name} corrupted its data: {error_of(copy)}.", fix=RESET)
+    return driver_problem(copy, f"A copy on {name}", device.error_code)
 
 
 @check("gpu.context", Category.GPU_HARDWARE, after=["driver.init", "gpu.memory-errors", "gpu.recovery"])
@@ -129,19 +140,23 @@ def context(cuda: CudaDriver) -> Iterator[Outcome]:
     A child process sends 1 MiB of random bytes to each GPU that the job can see, copies them there, and compares what
     comes back. A GPU with under 2 GiB free is left alone, as one more context could end the job that runs on it.
     """
-    copies = [(device, device.copy) for device in cuda.devices if device.copy]
-    if not copies:
-        yield skip("Not examined: no GPU is usable.")
-    elif all(copy.ending is Ending.SKIPPED for _, copy in copies):
+    endings = {device.copy.ending for device in cuda.devices if device.copy}
+    if not endings:
+        yield NO_GPU
+    elif endings == {Ending.PASSED}:
+        yield ok(f"{len(cuda.devices)} usable", evidence=[f"{named(device)}: {device.name}" for device in cuda.devices])
+    elif endings == {Ending.SKIPPED}:
         fix = "Run again when the processes that hold the memory have ended."
         yield unfinished("No GPU was tried, as other processes hold nearly all the memory of each.", fix=fix)
-    elif all(copy.passed for _, copy in copies):
-        yield ok(f"{len(copies)} usable", evidence=[f"{named(device)}: {device.name}" for device, _ in copies])
+    elif shared := shared_by_all(cuda.devices, _unusable):
+        yield shared
     else:
-        yield from (_unusable(device, copy) for device, copy in copies if not copy.passed)
+        for device in cuda.devices:
+            if outcome := _unusable(device, named(device)):
+                yield replace(outcome, subject=device.pci)
 
 
-@check("gpu.busy", Category.MEMORY, after=["driver.present"])
+@check("gpu.busy", Category.MEMORY, after=["gpu.context"])
 def busy(nvml: Nvml, cuda: CudaDriver | None) -> Iterator[Outcome]:
     """No other process holds much of a GPU's memory.
 

@@ -22,7 +22,7 @@ from envdoctor.api import (
 )
 
 from ._cuda_errors import error_of
-from ._gpus import RESET, named
+from ._gpus import NO_READING, RESET, named
 
 GPU_IS_LOST, RESET_REQUIRED = 15, 16
 # NVML lists a GPU that the device cgroup withholds, and then refuses it, with one of these.
@@ -55,7 +55,7 @@ def lost(nvml: Nvml, slots: GpuSlots | None, log: KernelLog | None) -> Iterator[
     from starting on the node's other GPUs too.
     """
     if not nvml.gpus:
-        yield skip("Not examined: NVML gives no such reading here.")
+        yield NO_READING
     for gpu in nvml.gpus:
         if not gpu.reading or gpu.reading.passed:
             continue
@@ -92,13 +92,16 @@ def all_there(nvml: Nvml, policy: Policy, slots: GpuSlots | None, log: KernelLog
     it, or if this process may open more /dev/nvidiaN nodes than NVML has GPUs.
     """
     if not nvml.gpus:
-        yield skip("Not examined: NVML gives no such reading here.")
+        yield NO_READING
         return
     there, missing = len(nvml.gpus), _missing(nvml, slots)
     evidence = [f"NVML lists {listed((gpu.pci or '?' for gpu in nvml.gpus), 16)}"]
     if missing:
+        # Where the job has a share of the node, the missing one cannot be told from those that it was not given.
+        lacking = min(len(missing), nvml.granted - there) if nvml.granted > there else len(missing)
+        which = listed(missing) if lacking == len(missing) else f"{lacking} of {listed(missing, 8)}"
         yield fail(
-            f"The driver has {there} of the {there + len(missing)} GPUs on the PCI bus: it lacks {listed(missing)}.",
+            f"The driver has {there} of {there + lacking} GPUs that are on the PCI bus: it lacks {which}.",
             evidence=[*evidence, *_logged(log, missing)],
             fix=_REBOOT,
             subject=missing[0] if len(missing) == 1 else None,
@@ -129,7 +132,7 @@ def model(nvml: Nvml, policy: Policy) -> Iterator[Outcome]:
     wanted = policy.expect.gpu_name or ""
     others = [gpu for gpu in nvml.gpus if gpu.name and wanted.lower() not in gpu.name.lower()]
     if not nvml.gpus:
-        yield skip("Not examined: NVML gives no such reading here.")
+        yield NO_READING
     elif others:
         yield fail(
             f"The site expects {wanted}, and this node has {listed(dict.fromkeys(gpu.name for gpu in others))}.",

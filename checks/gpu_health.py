@@ -15,11 +15,10 @@ from envdoctor.api import (
     fail,
     info,
     listed,
-    skip,
     warn,
 )
 
-from ._gpus import RESET, for_each_gpu, named, of_the_job
+from ._gpus import NO_READING, RESET, for_each_gpu, named, of_the_job
 
 #: By nvmlDeviceGpuRecoveryAction_t.
 _RECOVERY = {
@@ -122,7 +121,7 @@ def xids(log: KernelLog, nvml: Nvml, cuda: CudaDriver | None) -> Iterator[Outcom
     the log, and the check is then skipped.
     """
     if not nvml.gpus:
-        yield skip("Not examined: NVML gives no such reading here.")
+        yield NO_READING
     for gpu in nvml.gpus:
         own = [xid for xid in log.xids if xid.pci == gpu.pci and of_the_job(gpu, cuda)]
         grave = [xid for xid in own if xid.code in _GRAVE_XIDS and not xid.nonfatal]

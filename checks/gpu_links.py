@@ -16,6 +16,7 @@ from envdoctor.api import (
     fail,
     info,
     listed,
+    numbers,
     warn,
 )
 
@@ -43,7 +44,10 @@ def _usual_links(gpu: Gpu, nvml: Nvml) -> int:
     alike = _same_model(gpu, nvml)
     most = max((len(other.nvlinks_up) for other in alike), default=0)
     if not any(other.on_switch for other in alike):
-        return most if gpu.nvlinks_up or "SXM" in (gpu.name or "") else 0  # a card may have no bridge
+        may_lack_a_bridge = not gpu.nvlinks_up and "SXM" not in (gpu.name or "")
+        # Before Ampere, eight GPUs form an uneven mesh, so a virtual machine with some of them sees unequal counts.
+        part_of_a_mesh = numbers(gpu.capability or "") < (8,) and len(alike) < 8
+        return 0 if may_lack_a_bridge or part_of_a_mesh else most
     built = [links for model, links in _LINKS_ON_A_SWITCH.items() if re.search(model, gpu.name or "")]
     return max([most, *built]) if most else 0
 

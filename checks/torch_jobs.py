@@ -1,6 +1,7 @@
 """Whether torch imports, and each library's smallest real job gives the right values."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from envdoctor.api import (
     Category,
@@ -8,12 +9,14 @@ from envdoctor.api import (
     Interpreter,
     Libraries,
     Outcome,
+    Status,
     Step,
     TorchRun,
     check,
     command,
     ok,
     same_release,
+    skip,
     step_evidence,
     step_problem,
     unfinished,
@@ -51,6 +54,8 @@ def _job(run: TorchRun, name: str, what: str, fix: str, headline: str | None = N
     step = run.step(name)
     if step is None:
         yield _never_begun(run)
+    elif run.device is None and "libcuda.so.1: cannot open" in step.error:  # driver.present speaks of that
+        yield skip(f"Not examined: {name} needs the driver's libcuda.")
     elif not step.passed:
         yield step_problem(step, what, fix=fix)
     elif headline:
@@ -162,13 +167,12 @@ def extensions(run: TorchRun) -> Iterator[Outcome]:
     At the standard level torchvision's native operators are loaded and one is run. Its Python code, which takes
     seconds to import, is imported at the full level. xformers and apex are loaded only where a GPU is usable.
     """
-    steps = {name: run.step(name) for name in ("torchvision", "torchaudio", "xformers", "apex")}
-    tried = {name: step for name, step in steps.items() if step and step.ending is not Ending.SKIPPED}
-    for name, step in tried.items():
-        what, fix = f"Loading {name}", _rebuild(name)
-        yield ok(f"{name} loads") if step.passed else step_problem(step, what, fix=fix, subject=name)
-    if not tried:
-        yield from _job(run, "torchvision", "Loading torchvision", _rebuild("torchvision"))
+    outcomes = [
+        replace(outcome, subject=name)
+        for name in ("torchvision", "torchaudio", "xformers", "apex")
+        for outcome in _job(run, name, f"Loading {name}", _rebuild(name), f"{name} loads")
+    ]
+    yield from [one for one in outcomes if one.status is not Status.SKIP or one.unfinished] or outcomes[:1]
 
 
 @check("triton.kernel", Category.LIBRARY, after=["torch.kernel"])

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from functools import cache
 
 import pytest
 
@@ -47,6 +48,7 @@ def node(driver):
     """Runs the real probes of the quick level on the stand-ins."""
     checks = load_plugins().select(["driver.present", "driver.init", "driver.nvml", "gpu.*"], [])
 
+    @cache
     def examine(*faults, gpus=8, timeout=60, **variables):
         env = clean_env(**standins.machine(driver, *faults, gpus=gpus) | variables)
         with Lab(env, Deadline.after(timeout)) as lab:

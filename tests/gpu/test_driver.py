@@ -126,10 +126,10 @@ def test_an_nvml_of_another_driver_is_named(node, driver):
 def test_an_exclusive_gpu_is_usable_unless_another_process_holds_it(node, driver):
     with open(driver / "gpu1.lock", "w") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
-        examined = node("mode=3", gpus=2)
+        examined = node(f"mode=3 used@1={30 << 30}", gpus=2)
 
     [finding] = examined.alarms()
-    assert finding.summary == f"cuda:1 ({pci(1)}) is in exclusive mode, and another process holds it."
+    assert finding.summary == f"Another process holds cuda:1 ({pci(1)}), which is in exclusive mode."
     assert finding.action is Action.FIX_LAUNCH
     assert [(device.exclusive, device.usable) for device in examined.cuda.devices] == [(True, True), (True, False)]
 

@@ -1,11 +1,12 @@
 """The probes and the checks on hardware, on a stand-in node with eight GPUs."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
 from envdoctor.api import Action, Ending, GpuSlot, GpuSlots, KernelLog, Policy, Status, Xid
-from envdoctor.model.codec import snapshot_from_json, snapshot_to_json
+from envdoctor.model.codec import structure, to_json
 from envdoctor.model.policy import Expected
 from envdoctor.probes import cuda_driver, nvml
 from tests.support.standins import DRIVER, pci, uuid
@@ -39,7 +40,8 @@ def test_a_healthy_node_passes_every_check(healthy):
 
 
 def test_the_facts_survive_being_stored(healthy):
-    assert snapshot_from_json(snapshot_to_json(healthy.snapshot), "test").facts == healthy.snapshot.facts
+    for fact in (healthy.nvml, healthy.cuda):
+        assert structure(json.loads(to_json(fact)), type(fact), "test") == fact
 
 
 @pytest.mark.parametrize(
@@ -80,6 +82,9 @@ def test_a_fault_of_one_gpu_is_one_finding_that_names_it(node, faults, id, statu
         pytest.param("width=1 field170=10", 1, id="Grace, where PCIe carries no data"),
         pytest.param("links_down=0x3ffff fabric_state=2", 1, id="one GPU of a switched board in a virtual machine"),
         pytest.param("name=NVIDIA_A100_PCIe links=12 field147=0 links_down@2=0xfff", 3, id="a card with no bridge"),
+        pytest.param(
+            "name=V100-SXM2 capability=70 links=6 field147=0 links_down=3 links_down@1=1", 4, id="half mesh"
+        ),
         pytest.param("name=NVIDIA_H800 links=8", 8, id="a model with fewer links"),
         pytest.param("name=RTX_4090 links=0 fabric_state=0 nvmlDeviceGetTotalEccErrors=3", 2, id="a desktop"),
         pytest.param("nvmlDeviceGetGpuFabricInfoV=13 nvmlDeviceGetFieldValues=4", 2, id="an old driver"),
@@ -99,6 +104,12 @@ def test_a_fault_that_all_gpus_share_is_one_finding(node):
     [finding] = node("fabric_state=2 links_down=0x3ffff cuInit=802").alarms()
 
     assert finding.summary == "Fabric Manager has not finished setting up the NVSwitch fabric for each of the 8 GPUs."
+
+
+def test_gpus_that_all_refuse_a_context_are_one_failure(node):
+    [finding] = node("mode=2").alarms()
+
+    assert finding.summary == "The compute mode of each of the 8 GPUs is Prohibited, so no process can use it."
 
 
 def test_links_that_all_gpus_lost_are_missed(node):
@@ -139,6 +150,14 @@ def test_seven_gpus_of_eight_name_the_missing_one(seven, granted, slots, expecte
 
     assert (finding.id, finding.status, finding.subject) == ("gpu.count", Status.FAIL, pci(5))
     assert pci(5) in finding.summary
+
+
+def test_a_gpu_missing_from_a_share_of_the_node_is_one_of_several(node):
+    share = node(gpus=3)
+
+    [finding] = share.alarms(replace(share.nvml, granted=4), ON_THE_BUS)
+
+    assert finding.summary.startswith(f"The driver has 3 of 4 GPUs that are on the PCI bus: it lacks 1 of {pci(3)},")
 
 
 def test_a_gpu_that_left_the_bus_too_is_missed_by_the_site(seven):

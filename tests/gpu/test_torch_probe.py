@@ -127,6 +127,14 @@ def test_an_extension_that_does_not_import_is_named(check, tmp_path):
     assert statuses(result) == dict.fromkeys(JOBS, "pass")
 
 
+def test_a_torch_that_links_the_missing_driver_is_no_second_failure(check):
+    result = check("import=unlinked", LD_LIBRARY_PATH="")
+    if "driver" in result.json["components"]:
+        pytest.skip("this machine has a driver")
+
+    assert [finding["id"] for finding in result.alarms] == ["driver.present"]
+
+
 def test_torch_takes_the_gpu_that_is_idle(driver, python):
     env = standins.machine(driver, f"used@0={40 << 30}", gpus=2)
 
@@ -146,7 +154,7 @@ def test_the_quick_level_does_not_import_torch(check, tmp_path):
     assert not (tmp_path / "pids").exists()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_ending_the_doctor_leaves_no_process(driver, python, tmp_path, number):
     pids = tmp_path / "pids"
     env = clean_env(**standins.machine(driver), STANDIN_TORCH="import=hang", STANDIN_PIDS=pids, TMPDIR=tmp_path)

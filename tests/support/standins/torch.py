@@ -37,6 +37,10 @@ def error():
     raise RuntimeError("CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED")
 
 
+def unlinked():
+    ctypes.CDLL("libcuda.so.1")
+
+
 def leave():
     sys.exit(0)
 
