@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from envdoctor.explain import hangs
 from envdoctor.explain.answer import Evidence, Explanation, Item
+from envdoctor.explain.exceptions import is_unknown
 from envdoctor.explain.job import Job
 from envdoctor.explain.lines import Line
 from envdoctor.explain.phrases import fold
-from envdoctor.explain.reason import EXCEPTION, Verdict
+from envdoctor.explain.reason import Verdict
 from envdoctor.explain.scan import Hit, Scan, Sighting
 from envdoctor.explain.signatures import Role
 from envdoctor.model.finding import Category
@@ -48,13 +49,18 @@ def _known_cause(cause: Sighting, verdict: Verdict, scan: Scan) -> Item:
         one.first
         for one in verdict.followed
         if one.signature.category is signature.category and one.signature.role is not Role.CONSEQUENCE
-        if one.signature is not EXCEPTION and one not in verdict.aftermath
+        if not is_unknown(one.signature) and one not in verdict.aftermath
     ]
     item = _item(cause, scan.job, [*own[:4], *filter(None, context), *agreeing])
-    crashed = [ended for ended in scan.job.exits if ended.code == 1]
-    if item.rank is None and signature is EXCEPTION and len(crashed) == 1:
-        return replace(item, rank=crashed[0].rank, host=item.host or crashed[0].host)
-    return item
+    if item.rank is not None:
+        return item
+    # A kernel's assertion or a bare traceback names no rank. What it brings about may, or torchrun's table.
+    effects = (one for one in verdict.followed if signature.brings_about(one.signature))
+    ranks = [scan.job.rank_of(hit.line) for one in effects for hit in one.hits]
+    crashed = {ended.rank for ended in scan.job.exits if ended.code == 1}
+    ranks += crashed if len(crashed) == 1 and not scan.job.waits else []
+    rank = next((rank for rank in ranks if rank is not None), None)
+    return replace(item, rank=rank, host=item.host or scan.job.host_of(rank))
 
 
 def _first_of_each(hits: Sequence[Hit], kind: Callable[[Hit], object]) -> list[Line]:

@@ -2,6 +2,7 @@
 
 A phrase is a program's own text. Letter case and the amount of white space do not matter. `*` stands for any text,
 `{#}` for a number, `{one|other}` for either wording, and `{name}` for a word that the summary may quote.
+A final `$` stands for the end of the line.
 """
 
 import itertools
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 _CHOICE = re.compile(r"\{([^{}]*\|[^{}]*)\}")
-_GAP = re.compile(r"(\*|\{#\}|\{[a-z]+\})")
+_GAP = re.compile(r"(\*|\{#\}|\{[a-z]+\}|\$$)")
 _MOST_WORDINGS = 200
 _MOST_WILDCARDS = 3
 _SHORTEST_ANCHOR = 3
@@ -56,7 +57,7 @@ class Phrase:
         """Whole words of any matching line. The outermost count only for want of others: output runs together."""
         if self.partial:
             return frozenset()
-        words = b"?".join(fold(part.encode()) for part in self._parts[::2]).split()
+        words = b"?".join(fold(part.encode()) for part in _GAP.split(self.text.removesuffix("$"))[::2]).split()
         inner = [word for word in words[1:-1] if word.isalpha()]
         return frozenset(inner or filter(bytes.isalpha, words))
 
@@ -75,6 +76,8 @@ def _literal(text: str) -> str:
 def _gap(gap: str) -> str:
     if gap == "*":
         return ".{0,400}?"
+    if gap == "$":
+        return r"\s*$"
     if gap == "{#}":
         return r"-?\d{1,20}"
     edge = r"\s'\"`:,;()\[\]"

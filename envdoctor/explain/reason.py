@@ -3,22 +3,16 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from envdoctor.explain.exceptions import classify, is_unknown
+from envdoctor.explain.job import Job
 from envdoctor.explain.scan import Hit, Scan, Sighting
-from envdoctor.explain.signatures import Role, Signature
+from envdoctor.explain.signatures import Role
 from envdoctor.explain.tracebacks import Raised
 from envdoctor.model.finding import Category
 
-#: Stands for any exception that no signature knows.
-EXCEPTION = Signature(
-    id="python.exception",
-    category=Category.APPLICATION,
-    summary="The program raised {exception}",
-    fix="Start from this exception's traceback: nothing in the logs points at the environment.",
-    match=[],
-    source="the traceback",
-)
-#: After these, torch aborts the communicator, and kernels run on with whatever is in their buffers.
-_ABORTS = ("watchdog.timeout", "watchdog.abort")
+#: After this, torch aborts the communicator, and kernels run on with whatever is in their buffers.
+_TIMEOUT = "watchdog.timeout"
+_UNKNOWN_WARNING = "nccl.warn"
 #: A job that reports this many training steps after an error has survived it.
 _STEPS_TO_SURVIVE = 20
 #: A handled error is taken for the cause if the job's end follows within this many lines.
@@ -44,9 +38,11 @@ def judge(scan: Scan) -> Verdict:
     failures = _without(sightings, harmless, warnings)
     survived = [one for one in failures if _was_survived(one, failures)]
     failures = _without(failures, survived)
-    aftermath = [one for one in (*failures, *warnings) if _is_aftermath(one, failures)]
-    cause = _choose(_without(failures, aftermath), _without(warnings, aftermath))
+    aftermath = [one for one in (*failures, *warnings) if _is_aftermath(one, failures, scan.job)]
     warnings = _without(warnings, aftermath)
+    cause = _choose(_without(failures, aftermath), warnings)
+    if not scan.job.waits and (not cause or cause.signature.id == _UNKNOWN_WARNING):
+        cause = _last_word(warnings, scan) or cause
     aftermath = [one for one in aftermath if one in failures]
     warnings = [one for one in (*warnings, *survived) if one.signature.role is not Role.CONSEQUENCE]
     chosen = [cause] if cause else []
@@ -67,7 +63,7 @@ def _established(scan: Scan) -> list[Sighting]:
             continue
         handled = raised.ignored or (raised.caught and not ends and scan.steps[line.file] > line.steps)
         kind = raised.headline.partition(":")[0]
-        sighting = exceptions.setdefault((kind, handled), Sighting(EXCEPTION, handled=handled))
+        sighting = exceptions.setdefault((kind, handled), Sighting(classify(raised), handled=handled))
         sighting.count += 1
         sighting.last_steps[line.file] = line.steps
         sighting.hits += _hits_of(raised) if not sighting.hits else [Hit(line, kind)]
@@ -76,8 +72,8 @@ def _established(scan: Scan) -> list[Sighting]:
 
 def _hits_of(raised: Raised) -> list[Hit]:
     values = {"exception": raised.headline}
-    lines = [*raised.lines, *([raised.frame] if raised.frame else [])]
-    return [Hit(line, line.message.partition(":")[0].strip(), values) for line in lines]
+    lines = [*raised.lines, *filter(None, [raised.frame, raised.raised_in])]
+    return [Hit(line, line.message, values) for line in lines]
 
 
 def _in_order(sightings: Iterable[Sighting]) -> list[Sighting]:
@@ -106,12 +102,28 @@ def _was_survived(sighting: Sighting, failures: Sequence[Sighting]) -> bool:
     )
 
 
-def _is_aftermath(sighting: Sighting, failures: Sequence[Sighting]) -> bool:
-    aborts = [hit.line for one in failures if one.signature.id in _ABORTS for hit in one.hits]
-    earlier = [line for line in aborts if line.precedes(sighting.first)]
-    if sighting.signature is EXCEPTION:
-        return any(line.rank is not None and line.rank == sighting.first.rank for line in earlier)
-    return (sighting.signature.aftermath or sighting.signature.role is Role.SECONDARY) and bool(earlier)
+def _is_aftermath(sighting: Sighting, failures: Sequence[Sighting], job: Job) -> bool:
+    timeouts = (hit.line for one in failures if one.signature.id == _TIMEOUT for hit in one.hits)
+    if not any(line.precedes(sighting.first) for line in timeouts):
+        return False
+    signature, rank = sighting.signature, job.rank_of(sighting.first)
+    if is_unknown(signature):
+        return rank is not None and rank in job.waits
+    if signature.role is Role.SYMPTOM and rank is not None and job.waits and not {rank, None} & job.waits.keys():
+        return False  # this rank did not wait, so it may be the one that the others waited for
+    return signature.aftermath or signature.role is Role.SECONDARY
+
+
+def _last_word(warnings: Sequence[Sighting], scan: Scan) -> Sighting | None:
+    """A warning that can end a job, and that the job is not seen to outlive."""
+
+    def outlived(one: Sighting) -> bool:
+        # The known ones come at start-up, so training steps before one of those are another run's.
+        started_later = one.signature.general or not one.first.steps
+        return started_later and all(scan.steps[file] > steps for file, steps in one.last_steps.items())
+
+    candidates = [one for one in warnings if one.signature.can_end and not outlived(one)]
+    return min(candidates, key=lambda one: one.signature.category is Category.UNKNOWN, default=None)
 
 
 def _choose(failures: Sequence[Sighting], warnings: Sequence[Sighting]) -> Sighting | None:
@@ -134,7 +146,7 @@ def _choose(failures: Sequence[Sighting], warnings: Sequence[Sighting]) -> Sight
         if one.handled and one.signature.role is Role.CAUSE and one.first.file == end.file
         if one.first.steps == end.steps and 0 <= end.number - one.first.number <= _SHORTLY
     ]
-    return just_before[0] if just_before and failures[0].signature.id not in _ABORTS else None
+    return just_before[0] if just_before and failures[0].signature.id != _TIMEOUT else None
 
 
 def _explains(one: Sighting, effect: Sighting) -> bool:
@@ -149,11 +161,11 @@ def _best_founded(failures: Sequence[Sighting]) -> Sighting | None:
     if causes:
         first = causes[0]
         # An exception that says nothing to us, after a fault in the same job, is more likely its echo.
-        if first.signature is EXCEPTION and symptoms and symptoms[0].first.precedes(first.first):
-            return next((one for one in causes if one.signature is not EXCEPTION), symptoms[0])
+        if is_unknown(first.signature) and symptoms and symptoms[0].first.precedes(first.first):
+            return next((one for one in causes if not is_unknown(one.signature)), symptoms[0])
         if first.signature.general:
             alike = (one for one in causes if one.signature.category is first.signature.category)
-            return next((one for one in alike if not one.signature.general and one.signature is not EXCEPTION), first)
+            return next((one for one in alike if not one.signature.general and not is_unknown(one.signature)), first)
         return first
     # A launcher's bare "cancelled" or "failed" is a cause only if nothing went wrong before it.
     vague = [*symptoms, *(one for one in having(Role.SECONDARY) if not one.signature.general or one is failures[0])]

@@ -3,8 +3,9 @@
 from envdoctor.explain import signatures
 from envdoctor.explain.answer import Item
 from envdoctor.explain.compose import compose
+from envdoctor.explain.exceptions import is_unknown
 from envdoctor.explain.reading import NotALog, blocks
-from envdoctor.explain.reason import EXCEPTION, judge
+from envdoctor.explain.reason import judge
 from envdoctor.explain.scan import Scan
 from envdoctor.model.finding import Category
 
@@ -20,6 +21,6 @@ def recognise(text: str) -> Item | None:
     except NotALog:
         return None
     verdict = judge(scan)
-    if not verdict.cause or verdict.cause.signature is EXCEPTION:
+    if not verdict.cause or is_unknown(verdict.cause.signature):
         return None
     return None if verdict.cause.signature.category is Category.UNKNOWN else compose(verdict, scan).cause

@@ -195,7 +195,8 @@ def _outermost(claims: Sequence[_Claim], lowered: bytes) -> Iterator[_Claim]:
 def _precedence(claim: _Claim) -> tuple[object, ...]:
     signature, phrase = claim
     last_resort = signature.general and signature.role is Role.WARNING
-    return last_resort, signature.general, list(Role).index(signature.role), -phrase.length, signature.id
+    vague = signature.general and signature.category is Category.UNKNOWN
+    return last_resort, vague, signature.general, list(Role).index(signature.role), -phrase.length, signature.id
 
 
 def _is_handled(signature: Signature, line: Line, start: int) -> bool:

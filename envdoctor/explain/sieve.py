@@ -4,6 +4,7 @@ A line's shape is its text, folded. Logs repeat few shapes, so each is searched 
 their words rule out nearly all phrases, and each phrase that is left costs one `find`.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,8 +15,9 @@ from envdoctor.explain.phrases import Phrase, fold
 #: The shapes are forgotten when they take about this many bytes.
 _MEMORY = 24 << 20
 _BYTES_PER_SHAPE = 120
-#: What a training step's line holds, once folded: a loss, or a progress bar's rate.
-_STEP_MARKS = (b" loss ", b" it s ", b" s it ")
+#: A line that shows the job at work has one of these words, once folded, and a figure to go with it.
+_STEP_WORDS = (b" loss ", b" epoch ", b" bus bandwidth ")
+_STEP = re.compile(rb"(?i)(?:loss|bus bandwidth)[\w'\" :=|]{0,16}\d\.\d|epoch[ :=\[]{1,3}\d")
 
 
 @dataclass(frozen=True)
@@ -41,18 +43,19 @@ class Sieve:
             self._seen, self._suspect, self._steps, self._size = set(), {}, set(), 0
         shapes = fold(block).split(b"\n")
         if new := set(shapes) - self._seen:
-            self._learn(list(new))
+            self._learn(list(new), dict(zip(shapes, block.split(b"\n"), strict=True)))
         places = compress(count(), map(self._suspect.__contains__, shapes))
         suspects = {place: self._suspect[shapes[place]] for place in places}
         return Sifted(suspects, list(accumulate(map(self._steps.__contains__, shapes), initial=0))[1:])
 
-    def _learn(self, shapes: list[bytes]) -> None:
+    def _learn(self, shapes: list[bytes], samples: dict[bytes, bytes]) -> None:
         text = b" \n ".join([b"", *shapes, b""])
         self._seen.update(shapes)
         self._size += len(text) + _BYTES_PER_SHAPE * len(shapes)
-        for mark in _STEP_MARKS:
-            self._steps.update(shapes[place] for place in _lines_with(mark, text))
         words = {b"", *text.split()}
+        for word in _STEP_WORDS:
+            worded = (shapes[place] for place in _lines_with(word, text))
+            self._steps.update(shape for shape in worded if _STEP.search(samples[shape]))
         letters = text.translate(None, b" ")
         for word in words & self._by_word.keys():
             for phrase in self._by_word[word]:

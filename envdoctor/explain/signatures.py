@@ -61,6 +61,8 @@ class Signature:
     aftermath: bool = False
     #: It dooms the job even where a program prints it as a warning, or tries again.
     fatal: bool = False
+    #: For a warning: it is the cause after all if nothing else is, and no training follows.
+    can_end: bool = False
     #: It yields to any signature that is not general.
     general: bool = False
     #: The id of a check that finds it before the job starts.

@@ -7,10 +7,11 @@ from envdoctor.explain.lines import Line
 from envdoctor.explain.phrases import Phrase
 from envdoctor.explain.signatures import Role
 
+_HEADER = "Traceback (most recent call last)"
 #: A line with one of these may start a traceback, or be an exception whose traceback was cut away.
-CUES = (Phrase("Traceback (most recent call last)"), Phrase("Error", partial=True), Phrase("Exception", partial=True))
+CUES = (Phrase('.py", line {#}'), Phrase(_HEADER), Phrase("Error", partial=True), Phrase("Exception", partial=True))
 
-_CUE = re.compile(rb"Traceback \(|Error(?::|$)|Exception(?::|$)")
+_CUE = re.compile(rb"Traceback \(|File \"|Error(?::|$)|Exception(?::|$)")
 _FRAME = re.compile(r'File "(?P<path>[^"]{1,500})", line \d+(?:, in (?P<function>\S+))?')
 _NAME = r"(?P<type>(?:[A-Za-z_]\w{0,60}\.){0,12}"
 _ANY_EXCEPTION = re.compile(
@@ -22,6 +23,8 @@ _NAMED_EXCEPTION = re.compile(
 _CHAINED = re.compile(
     r"During handling of the above exception|The above exception was the direct cause|Original Traceback"
 )
+_AS_ERROR = re.compile(r"\b(?:ERROR|CRITICAL|FATAL|FAILED)\b|(?:it/s|s/it)[^\]]{0,200}\]")
+_AS_WARNING = re.compile(r"\bWARNING\b|\bW\d{4} \d\d:")
 _IGNORED = re.compile(r"Exception ignored|--- Logging error|Error in atexit")
 _LOGGED = re.compile(r"(?i)\bwarn|\bretry|\bignor|\bskipping|fall(?:ing|s)? ?back")
 #: The outermost frame of an exception that nothing caught.
@@ -44,6 +47,10 @@ class Raised:
     headline: str = ""
     #: The innermost frame outside installed packages.
     frame: Line | None = None
+    #: The innermost frame.
+    raised_in: Line | None = None
+    #: An installed package was being imported.
+    importing: bool = False
     #: The traceback was printed by code that had caught it.
     caught: bool = False
     #: That code said that it carries on.
@@ -63,6 +70,7 @@ class _Traceback:
     logged: bool = False
     frames: int = 0
     chained: bool = False
+    headless: bool = False
 
 
 class Tracebacks:
@@ -88,8 +96,9 @@ class Tracebacks:
         current = self._of(line)
         if current and _CHAINED.search(line.message):
             current.chained, current.latest = True, line.number
-        if CUES[0].text in line.text:
-            raised = current.raised if current and current.chained else Raised(ignored=bool(_IGNORED.search(above)))
+        if _HEADER in line.text:
+            ignored = bool(_IGNORED.search(above) or _AS_WARNING.search(line.text))
+            raised = current.raised if current and current.chained else Raised(ignored=ignored)
             self._open(line, _Traceback(raised, line.number, logged=bool(_LOGGED.search(above))))
         elif current and current.open:
             return self._continue(current, line)
@@ -97,6 +106,16 @@ class Tracebacks:
             current = _Traceback(Raised(), line.number)
             self._open(line, current)
             self._close(current, line, exception.string)
+        elif (exception := _NAMED_EXCEPTION.search(line.message)) and _AS_ERROR.search(
+            line.message, 0, exception.start()
+        ):
+            current = _Traceback(Raised(caught=True), line.number)
+            self._open(line, current)
+            self._close(current, line, line.message[exception.start() :])
+        elif _FRAME.search(line.message):  # the traceback's start was cut away, or this is a mere stack
+            current = _Traceback(Raised(), line.number, frames=1, headless=True)
+            self._open(line, current)
+            self._continue(current, line)
         return False
 
     def is_ignored(self, line: Line) -> bool:
@@ -122,7 +141,7 @@ class Tracebacks:
     def _open(self, line: Line, traceback: _Traceback) -> None:
         self._followed += 1
         self._current[line.writer] = traceback
-        self.until = max(self.until, line.number + (_PATIENCE if CUES[0].text in line.text else _TAIL))
+        self.until = max(self.until, line.number + (_PATIENCE if _HEADER in line.text else _TAIL))
 
     def _continue(self, current: _Traceback, line: Line) -> bool:
         raised = current.raised
@@ -130,14 +149,25 @@ class Tracebacks:
             if not current.frames and not current.chained:
                 raised.caught = frame["function"] not in _OUTERMOST
                 raised.ignored |= raised.caught and current.logged
-            if not raised.lines and not re.search(r"-packages/|/lib/python|^<", frame["path"]):
-                raised.frame = line
+            if not raised.lines:
+                installed = bool(re.search(r"-packages/|/lib/python|^<", frame["path"]))
+                raised.raised_in = line
+                raised.frame = raised.frame if installed else line
+                # A program that is itself installed starts with a frame like an import's.
+                imports = (
+                    frame["function"] == "<module>" and raised.frame is not None and "/bin/" not in raised.frame.text
+                )
+                raised.importing = installed and (raised.importing or imports)
             current.frames += 1
             current.latest = line.number
             self.until = max(self.until, line.number + _PATIENCE)
             return False
         after_frame = line.number == current.latest + 1 and current.frames
-        exception = _ANY_EXCEPTION.match(line.message) if line.number - current.latest <= _TAIL else None
+        near = line.number - current.latest <= _TAIL
+        if current.headless and not near:
+            del self._current[line.writer]
+            return self.feed(line, "")
+        exception = _ANY_EXCEPTION.match(line.message) if near and not current.headless else None
         exception = exception or _NAMED_EXCEPTION.search(line.message)
         if exception and not re.search(r"\b(?:raise|except)\b", line.message[: exception.start()]):
             self._close(current, line, line.message[exception.start() :])

@@ -17,11 +17,11 @@ def test_each_example_shows_its_signature(signature):
 
     shown = {
         Role.HARMLESS: answer.harmless,
-        Role.WARNING: answer.warnings,
+        Role.WARNING: [answer.cause] if signature.can_end else answer.warnings,
         Role.CONSEQUENCE: answer.consequences,
     }.get(signature.role, [answer.cause])
     assert [item.id for item in shown if item] == [signature.id]
-    assert (answer.cause is None) == (signature.role in (Role.HARMLESS, Role.WARNING))
+    assert (answer.cause is not None) == (signature.role.is_failure or signature.can_end)
 
 
 def test_no_built_in_id_is_used_twice():
