@@ -38,6 +38,7 @@ def test_output_that_proves_nothing_is_inconclusive(check, tmp_path, output):
     assert bandwidth["summary"].startswith("One GPU has no meaningful bus bandwidth")
 
 
+@pytest.mark.rig
 def test_our_own_sweep_fits_busy_gpus_and_does_not_blame_them(check):
     result = check("busbw=8", f"used={78 << 30}", gpus=2, options=FULL)
     tests, bandwidth = findings(result)
