@@ -38,7 +38,7 @@ fuzz: $(VENV)/installed-dev  ## The property tests, unseeded, with a hundred tim
 bench: $(VENV)/installed-dev rig  ## Every benchmark, each beside its peer.
 	@status=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
-faults: $(VENV)/installed-dev rig  ## The broken environments, put to envdoctor and to its peers.
+faults: $(VENV)/installed-dev rig $(RIG)/peers/installed  ## The broken environments, put to envdoctor and to its peers.
 	$(BIN)/python -m benchmarks.faults $(ARGS)
 
 docs: $(VENV)/installed-dev  ## The generated pages.
@@ -73,4 +73,8 @@ $(RIG)/cuda/installed $(RIG)/cpu/installed:
 
 $(RIG)/wheels/downloaded: tests/wheels/donors.txt | $(RIG)/cuda/installed
 	xargs -n 1 $(RIG)/cuda/bin/python -m pip download --quiet --no-deps --dest $(@D) < $<
+	touch $@
+
+$(RIG)/peers/installed: | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet --target $(@D) env-doctor==0.3.5 cuda-doctor==0.2.0
 	touch $@

@@ -49,6 +49,7 @@ def _converter(strict: bool) -> "cattrs.Converter":
     converter = cattrs.Converter(forbid_extra_keys=strict)
     for kind in (str, int, float, bool):
         converter.register_structure_hook(kind, _exactly)
+    converter.register_structure_hook_func(lambda kind: kind is Fact, _exactly)  # facts are built by their keys
     return converter
 
 

@@ -7,9 +7,9 @@ import subprocess
 
 import pytest
 
+from benchmarks.library_faults import FAULTS, Fault
 from benchmarks.measure import RIG
 from tests.support.cli import clean_env, envdoctor
-from tests.support.faults import FAULTS, Fault
 from tests.support.venv import after_pasting
 
 pytestmark = [pytest.mark.wheels, pytest.mark.skipif(not (RIG / "wheels").exists(), reason="needs `make rig`")]
@@ -41,7 +41,7 @@ def test_the_cause_is_named_once(name, root):
         return
     [alarm] = result.alarms
     assert alarm["category"] == "library"
-    assert fault.is_named_in(json.dumps(alarm)), alarm
+    assert all(re.search(words, json.dumps(alarm)) for words in fault.names), alarm
     assert result.code == 1 or not fault.fatal
     if alarm["action"] == "fix-launch":
         assert static(python, after_pasting(alarm["fix"], **env)).alarms == []
@@ -73,7 +73,7 @@ def test_with_no_driver_that_is_the_one_failure():
     ],
 )
 def test_transformer_engine_without_all_its_packages(wheels, words, root):
-    [alarm] = static(*Fault(install=wheels).make(root)).alarms
+    [alarm] = static(*Fault(install=tuple(wheels)).make(root)).alarms
 
     assert (alarm["id"], alarm["status"]) == ("transformer-engine.packages", "fail")
     assert words in alarm["summary"]

@@ -1,6 +1,5 @@
 """Real broken environments, made from the CUDA venv and the wheels of tests/wheels/donors.txt."""
 
-import re
 import shutil
 import subprocess
 import zipfile
@@ -13,7 +12,7 @@ NCCL, CUDNN, SHARED = "nvidia/nccl/lib", "nvidia/cudnn/lib", "nvidia/cu13/lib"
 OLD_NCCL, OLD_CUDNN = "nvidia_nccl_cu13-2.27.7", "nvidia_cudnn_cu13-9.12.0.46"
 
 
-def donor(name, inside=""):
+def donor(name: str, inside: str = "") -> Path:
     """A path in an unpacked wheel."""
     folder = RIG / "donors" / name
     if not folder.exists():
@@ -27,18 +26,18 @@ def donor(name, inside=""):
 @dataclass(frozen=True)
 class Fault:
     #: What a finding must say to name the cause. Nothing, for an environment that must raise no alarm.
-    names: tuple = ()
+    names: tuple[str, ...] = ()
     #: Whether `import torch` fails.
     fatal: bool = False
-    install: tuple = ()
-    uninstall: tuple = ()
+    install: tuple[str, ...] = ()
+    uninstall: tuple[str, ...] = ()
     remove: str | None = None
     #: With `remove`: a donor's file to put there, or how many of the old file's bytes.
-    put: tuple | int | None = None
+    put: tuple[str, str] | int | None = None
     #: Variables, each set to a path in a donor.
-    env: dict = field(default_factory=dict)
+    env: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
-    def make(self, root):
+    def make(self, root: Path) -> tuple[Path, dict[str, str]]:
         """The interpreter and its environment. The copy shares the healthy venv's files, and never writes to one."""
         env = {name: str(donor(*place)) for name, place in self.env.items()}
         if not (self.install or self.remove):
@@ -59,9 +58,6 @@ class Fault:
                 elif self.put:
                     shutil.copy(donor(*self.put), site / self.remove)
         return python, env
-
-    def is_named_in(self, text):
-        return all(re.search(words, text) for words in self.names)
 
 
 LIBNCCL = f"{NCCL}/libnccl.so.2"
