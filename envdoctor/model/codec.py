@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import fields, is_dataclass, replace
+from enum import Enum
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -35,6 +36,8 @@ def document(value: object) -> str:
 
 def _exactly(value: object, kind: type) -> object:
     """Refuse what cattrs would coerce, such as a list where text belongs."""
+    if issubclass(kind, Enum):
+        return kind(value)
     if kind is float and type(value) is int:
         return float(value)
     if type(value) is not kind:
