@@ -59,7 +59,7 @@ def _one_sided(old: Library | None, new: Library | None, explained: bool) -> Cha
 
 def _changed(old: Library, new: Library, before: Side, after: Side, explained: bool) -> Change | None:
     same_file = old.build_id == new.build_id if old.build_id and new.build_id else old.size == new.size
-    same_file = same_file and old.version == new.version
+    same_file = same_file and (old.version == new.version or not (old.version and new.version))
     moved = before.portable(old.path) != after.portable(new.path) and old.found_by != new.found_by
     vital = new.family in LIBRARY_COMPONENTS or in_gpu_stack(new.package or "")
     risk = Risk.HIGH if vital else Risk.MEDIUM if new.family or moved else Risk.LOW

@@ -1,5 +1,9 @@
 """envdoctor diff, as a user runs it."""
 
+import os
+import shutil
+import sys
+
 import pytest
 
 from envdoctor.api import Environment
@@ -9,10 +13,10 @@ from envdoctor.model.codec import snapshot_to_json
 from envdoctor.report.page import Page
 from tests.support.cli import envdoctor
 from tests.support.diffs import image, with_packages
-from tests.support.elf import library
-from tests.support.images import write_tree
+from tests.support.images import add_system, write_tree
 from tests.support.listings import COLLECT_ENV, PAIRS, PIP_LIST, SMI
 from tests.support.schemas import validate
+from tests.support.venv import Venv, nccl
 
 LATER = PAIRS.replace("git1111111", "git3333333").replace("git2222222", "git4444444").replace("0.4.11", "0.5.0")
 
@@ -59,14 +63,18 @@ def test_markdown_goes_to_a_file(diff, tmp_path):
 
 
 def test_two_root_folders_that_differ_only_in_the_nccl_file(tmp_path):
-    for version in ("2.28.9", "2.27.7"):
-        source = f'const char banner[] = "NCCL version {version}+cuda13.0"; int ncclGetVersion(void) {{ return 0; }}'
-        library(tmp_path / version / "usr/lib/libnccl.so.2", source, flags=["-nostdlib"])
-        write_tree(tmp_path / version, {"etc/os-release": 'PRETTY_NAME="Test"\n'})
+    venv = Venv.with_torch(tmp_path / "a/opt/venv")
+    venv.python.unlink()
+    shutil.copy(os.path.realpath(sys.executable), venv.python)
+    write_tree(tmp_path / "a", {"etc/environment": "PATH=/opt/venv/bin\n"})
+    add_system(tmp_path / "a")
+    shutil.copytree(tmp_path / "a", tmp_path / "b", symlinks=True)
+    nccl(Venv(tmp_path / "b/opt/venv").nccl, "2.27.7")
 
-    [change] = envdoctor("diff", tmp_path / "2.28.9", tmp_path / "2.27.7", "--format", "json").json["changes"]
+    [change] = envdoctor("diff", tmp_path / "a", tmp_path / "b", "--format", "json").json["changes"]
 
-    assert [change[key] for key in ("name", "before", "after", "risk")] == ["nccl", "2.28.9", "2.27.7", "high"]
+    assert [change[key] for key in ("name", "before", "after", "risk")] == ["nccl", "2.30.7", "2.27.7", "high"]
+    assert "both package lists say nvidia-nccl-cu13 2.30.7" in change["why"]
 
 
 def test_stored_snapshots(diff):

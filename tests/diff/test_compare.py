@@ -65,6 +65,11 @@ def test_the_same_version_in_another_build():
     assert change.after == "2.28.9 (for CUDA 12.9, build 0b0b0b0b0b0b)"
 
 
+@pytest.mark.parametrize("version", [None, ""])
+def test_one_file_is_the_same_where_a_side_could_not_tell_its_version(version):
+    assert changes(image(), image(version=version)) == []
+
+
 def test_a_file_that_is_cut_short_differs_though_its_build_id_is_the_same():
     assert changes(image(), image(size=600)) == [
         ("libnccl.so.2", "2.28.9 (1000 bytes)", "2.28.9 (600 bytes)", "medium")
