@@ -1,5 +1,6 @@
 """The command line. Each command's module parses, calls and prints, and is imported only when it is needed."""
 
+import gc
 import os
 import signal
 import sys
@@ -13,6 +14,7 @@ STARTED = time.monotonic()
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    gc.set_threshold(100_000)  # start-up makes many objects and almost no garbage
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, lambda number, frame: sys.exit(128 + number))

@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from envdoctor.engine.collect import Collection, built_in_collectors, plan
 from envdoctor.engine.plugins import Plugins
 from envdoctor.inventory.interpreter import Asker
+from envdoctor.matrix.context import snapshot_of_entry
+from envdoctor.matrix.machine import refuse_unknown_machine
 from envdoctor.model.fact import Absent, Fact, Level
 from envdoctor.model.policy import Policy
 from envdoctor.model.request import Request
@@ -22,11 +24,10 @@ WIND_DOWN, TO_REPORT = 0.5, 0.5
 
 
 def examine(spec: str, request: Request, plugins: Plugins, progress: Progress) -> Snapshot:
+    refuse_unknown_machine(request)
     if spec == "here":
         return gather(here(), request, plugins, progress)
     if spec.startswith("matrix:"):
-        from envdoctor.matrix.context import snapshot_of_entry
-
         return snapshot_of_entry(spec.removeprefix("matrix:"), request)
     from envdoctor.sources.targets import open_target
 

@@ -7,7 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from envdoctor.engine.collect import describe
 from envdoctor.model.fact import Absent, Fact
-from envdoctor.model.finding import Action, Finding, Outcome, Status
+from envdoctor.model.finding import Action, Category, Finding, Outcome, Status
 from envdoctor.model.policy import Policy
 from envdoctor.model.snapshot import Snapshot
 from envdoctor.model.wiring import Check
@@ -62,7 +62,7 @@ def _run(check: Check, snapshot: Snapshot, extras: Mapping[type, object], deadli
         return [_skipped(check, f"Not examined: {why.reason}.", why.unfinished)]
     try:
         outcomes = bounded(lambda: list(check.function(**arguments) or ()), max(deadline.left, 0.2))
-        findings = [_finding(check, outcome) for outcome in outcomes]
+        findings = [_finding(check, _explained(outcome)) for outcome in outcomes]
     except OutOfTime:
         return [_skipped(check, "The check did not finish within --timeout.", True)]
     except (Exception, SystemExit) as error:
@@ -72,6 +72,20 @@ def _run(check: Check, snapshot: Snapshot, extras: Mapping[type, object], deadli
 
 def _skipped(check: Check, reason: str, unfinished: bool) -> Finding:
     return Finding(check.id, check.category, Status.SKIP, redact(reason), unfinished=unfinished)
+
+
+def _explained(outcome: Outcome) -> Outcome:
+    """With the cause that a log signature knows in a failed probe's output. The user's code does not run in a probe."""
+    if not outcome.log:
+        return outcome
+    from envdoctor.explain.recognise import recognise
+
+    cause = recognise(outcome.log)
+    if cause is None or cause.category is Category.APPLICATION:
+        return outcome
+    evidence = (f"cause: {cause.summary}", *outcome.evidence)
+    action = outcome.action if Action.usual_for(cause.category) is not Action.FIX_LAUNCH else None
+    return replace(outcome, evidence=evidence, fix=cause.fix or outcome.fix, category=cause.category, action=action)
 
 
 def _finding(check: Check, outcome: Outcome) -> Finding:

@@ -22,6 +22,12 @@ def machine_for(snapshot: Snapshot, request: Request) -> Machine:
     return _seen(snapshot) if snapshot.kind == "machine" else Machine()
 
 
+def refuse_unknown_machine(request: Request) -> None:
+    """Raise for a bad --driver or --gpu, before minutes go into reading an image."""
+    if request.what_if:
+        machine_for(Snapshot("", "image"), request)
+
+
 def _driver_of_option(text: str) -> str:
     match = re.fullmatch(r"[rv]?([1-9][0-9]{2}(?:\.[0-9]{1,3}){0,2})", text.strip().lower())
     if match is None:

@@ -171,3 +171,12 @@ def test_shell_completion():
     env = {"_ENVDOCTOR_COMPLETE": "complete_bash", "COMP_WORDS": "envdoctor check --level st", "COMP_CWORD": "3"}
 
     assert envdoctor(env=env).out.split() == ["static", "standard"]
+
+
+def test_a_failed_probes_output_is_read_with_the_log_signatures(site):
+    log = "RuntimeError: CUDA error: no kernel image is available for execution on the device"
+    [finding] = site(mine=declare("one", f"yield fail('It died.', fix='Report it.', log={log!r})")).alarms
+
+    assert (finding["category"], finding["summary"]) == ("gpu-arch", "It died.")
+    assert finding["evidence"][0].startswith("cause: ")
+    assert finding["fix"] != "Report it."
