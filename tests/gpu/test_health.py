@@ -82,9 +82,7 @@ def test_a_fault_of_one_gpu_is_one_finding_that_names_it(node, faults, id, statu
         pytest.param("width=1 field170=10", 1, id="Grace, where PCIe carries no data"),
         pytest.param("links_down=0x3ffff fabric_state=2", 1, id="one GPU of a switched board in a virtual machine"),
         pytest.param("name=NVIDIA_A100_PCIe links=12 field147=0 links_down@2=0xfff", 3, id="a card with no bridge"),
-        pytest.param(
-            "name=V100-SXM2 capability=70 links=6 field147=0 links_down=3 links_down@1=1", 4, id="half mesh"
-        ),
+        pytest.param("name=V100-SXM2 capability=70 links=6 field147=0 links_down=3 links_down@1=1", 4, id="half mesh"),
         pytest.param("name=NVIDIA_H800 links=8", 8, id="a model with fewer links"),
         pytest.param("name=RTX_4090 links=0 fabric_state=0 nvmlDeviceGetTotalEccErrors=3", 2, id="a desktop"),
         pytest.param("nvmlDeviceGetGpuFabricInfoV=13 nvmlDeviceGetFieldValues=4", 2, id="an old driver"),

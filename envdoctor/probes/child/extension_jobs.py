@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import glob
 import importlib
 import importlib.util
@@ -31,10 +32,10 @@ def _imported(*modules: str) -> Any:
 
 
 def _load_operators(package: str) -> bool:
-    """Load a package's native library, if it has one. The package itself would hide the loader's error."""
+    """Load a package's native library, if it has one. The package, and torch.ops, would hide the loader's error."""
     libraries = glob.glob(os.path.join(glob.escape(_folder_of(package)[1]), "_C*.so"))
     for library in libraries:
-        torch.ops.load_library(library)
+        ctypes.CDLL(library)
     return bool(libraries)
 
 
