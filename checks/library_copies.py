@@ -52,7 +52,7 @@ def _one_release(
             return remedy
     if any(stray.folder == lead.folder for stray in strays):
         return Remedy(f"Install {titled(lead)} again: {lead.folder} holds files of two releases.")
-    if any(posixpath.basename(stray.path) != stray.name for stray in strays):
+    if any(stray.path.endswith(f".so.{lead.version}") for stray in strays):
         return Remedy(
             f"Take {strays[0].folder} off the loader's search path: its fully numbered files win from any place."
         )

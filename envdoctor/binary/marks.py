@@ -122,7 +122,8 @@ def _torch_architectures(file: ElfFile) -> tuple[str, ...]:
         for kind in ("sm", "compute")
         for (rest,) in _search(file, f"{kind}_".encode(), rb"(\d+[af]?(?: " + one + rb")*) ?\0")
     ]
-    return tuple(max(lists, key=len)) if lists else ()
+    longest: list[str] = max(lists, key=len, default=[])
+    return tuple(longest)
 
 
 def _gpu_code(file: ElfFile) -> tuple[str, ...]:

@@ -1,10 +1,11 @@
 """The JSON of the model."""
 
 import json
+import re
 from dataclasses import fields, is_dataclass, replace
 from enum import Enum
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import envdoctor.model.facts  # noqa: F401  (defines the built-in facts)
 from envdoctor.model.fact import Fact
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     import cattrs
 
 SCHEMA = 1
+SNAPSHOT_START = re.compile(r'^[ \t]*(?=\{\s*"(schema|absent|components|facts)"\s*:)', re.MULTILINE)
 T = TypeVar("T")
 
 
@@ -76,12 +78,16 @@ def snapshot_to_json(snapshot: Snapshot) -> str:
 
 
 def snapshot_from_json(text: str, origin: object) -> Snapshot:
+    """What stands around the document is passed over: a job's log has progress lines, and a paste has a title."""
+    start = SNAPSHOT_START.search(text)
     try:
-        data: Any = json.loads(text)
+        data, end = json.JSONDecoder().raw_decode(text, start.end() if start else 0)
     except ValueError as error:
         raise InputError(f"{origin} is not valid JSON: {error}.") from error
     except RecursionError as error:
         raise InputError(f"{origin} is nested too deeply to be a snapshot.") from error
+    if SNAPSHOT_START.search(text, end):
+        raise InputError(f"{origin} holds more than one JSON document. Give each snapshot a file of its own.")
     if not isinstance(data, dict) or "schema" not in data or not isinstance(data.get("facts"), dict):
         raise InputError(f"{origin} is not a snapshot. Write one with: envdoctor snapshot --output FILE")
     if data["schema"] != SCHEMA:

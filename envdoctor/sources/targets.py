@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from envdoctor.binary import sif, squashfs, tar
 from envdoctor.binary.compression import CHUNK, is_compressed, peek
 from envdoctor.binary.damage import BadImage
-from envdoctor.model.codec import snapshot_from_json
+from envdoctor.model.codec import SNAPSHOT_START, snapshot_from_json
 from envdoctor.model.request import Request
 from envdoctor.model.snapshot import Snapshot
 from envdoctor.sources.filesystem import Target
@@ -139,7 +139,7 @@ def _text(chunks: Iterable[bytes]) -> str:
 
 
 def _from_text(text: str, name: str) -> Snapshot:
-    if re.match(r'\s*\{\s*"', text) and ('"schema"' in text or '"facts"' in text):
+    if SNAPSHOT_START.search(text):
         return snapshot_from_json(text, name)
     from envdoctor.sources.listing import read_listing
 

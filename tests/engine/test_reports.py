@@ -134,7 +134,7 @@ def test_what_is_no_secret_stays(text):
     "args", [["snapshot"], *(["check", "-v", "--format", form] for form in ("text", "json", "markdown", "junit"))]
 )
 def test_planted_secrets_reach_no_output(args):
-    env = {name: "hunter2" for name in ("HF_TOKEN", "NVIDIA_API_KEY", "NCCL_AUTH_TOKEN", "DATABASE")}
+    env = dict.fromkeys(("HF_TOKEN", "NVIDIA_API_KEY", "NCCL_AUTH_TOKEN", "DATABASE"), "hunter2")
     result = envdoctor(*args, env=env | {"TORCH_MIRROR": "https://me:hunter2@mirror/", "NCCL_TYPO": "password=hunter2"})
 
     assert result.out

@@ -58,7 +58,8 @@ def test_how_a_step_ends(lab, code, ending, error):
 
 def test_a_hang_is_killed_with_its_children_and_shows_its_stack(lab):
     code = "note(pids=[os.getpid(), subprocess.Popen(['sleep', '600'], preexec_fn=os.setpgrp).pid])\n"
-    code += "signal.signal(signal.SIGTERM, signal.SIG_IGN)\ndef stuck(): time.sleep(600)\nwith step('wait', limit=1): stuck()"
+    code += "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+    code += "def stuck(): time.sleep(600)\nwith step('wait', limit=1): stuck()"
     run = lab.run(HEAD + code)
 
     assert (run.trouble.name, run.trouble.ending) == ("wait", Ending.HUNG)

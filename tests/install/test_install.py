@@ -136,7 +136,8 @@ def test_the_single_file_as_nobody_on_a_read_only_root(single_file, patient, pla
     old = open_patient.site.parent
     shutil.move(old, old.with_name(tag))
     open_patient.nccl = Path(str(open_patient.nccl).replace(old.name, tag))
-    script = 'for at in / /tmp /dev/shm; do mountpoint -q $at && mount -o remount,bind,ro $at; done; test ! -w / && exec "$@"'
+    script = "for at in / /tmp /dev/shm; do mountpoint -q $at && mount -o remount,bind,ro $at; done; "
+    script += 'test ! -w / && exec "$@"'
     nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 
     assert_whole(["unshare", "--mount", "sh", "-c", script, "sh", *nobody, single_file], open_patient)
