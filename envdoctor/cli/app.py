@@ -1,7 +1,6 @@
 """Puts the commands together."""
 
 import importlib
-import importlib.util
 from typing import Annotated
 
 import typer
@@ -9,7 +8,15 @@ import typer
 from envdoctor import __version__
 
 #: Each has a module of its name, whose `command` is a function or a group.
-COMMANDS = ("check", "preflight", "diff", "explain", "snapshot", "images", "checks")
+COMMANDS = {
+    "check": "Say whether this container, or an image, will train.",
+    "preflight": "Examine every node of a job, and the links between them.",
+    "diff": "Show what differs between two images, nodes or listings.",
+    "explain": "Find the cause in a failed job's log.",
+    "snapshot": "Write the facts, to check or diff later.",
+    "images": "List, show or record known-good images.",
+    "checks": "List the checks, or read the manual of one.",
+}
 
 
 def _version(wanted: bool) -> None:
@@ -38,11 +45,10 @@ def build_app(argv: list[str]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in argv[:1] if argv and argv[0] in COMMANDS else COMMANDS:
-        if not importlib.util.find_spec(f"envdoctor.cli.{name}"):
-            continue
         module = importlib.import_module(f"envdoctor.cli.{name}")
         if isinstance(module.command, typer.Typer):
-            app.add_typer(module.command, name=name)
+            app.add_typer(module.command, name=name, short_help=COMMANDS[name])
         else:
-            app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
+            settings = getattr(module, "CONTEXT_SETTINGS", None)
+            app.command(name, short_help=COMMANDS[name], context_settings=settings)(module.command)
     return app

@@ -25,14 +25,19 @@ def built_in_collectors(level: Level) -> list[Collector]:
 def plan(
     collectors: Iterable[Collector], level: Level, machine: bool, wanted: Iterable[type] | None
 ) -> list[Collector]:
-    """The collectors to run, each after those that it needs. With `wanted`, probes that serve none are left out."""
+    """The collectors to run, each after those that it needs. With `wanted`, probes that serve none are left out.
+
+    One that gives something other than a fact, as a step on the way, runs only if another needs it.
+    """
     by_kind = {
         collector.gives: collector
         for collector in collectors
         if not issubclass(collector.gives, Fact)
         or (level.includes(collector.gives.level) and (machine or not collector.gives.machine))
     }
-    pending = [kind for kind, one in by_kind.items() if wanted is None or one.label is None]
+    pending = [
+        kind for kind, one in by_kind.items() if issubclass(kind, Fact) and (wanted is None or one.label is None)
+    ]
     pending += [kind for kind in wanted or () if kind in by_kind]
     graph: dict[type, list[type]] = {}
     while pending:

@@ -1,7 +1,6 @@
 """Finds checks and probes: through the entry point group `envdoctor.checks`, and in --checks-dir folders."""
 
 import importlib
-import importlib.util
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator

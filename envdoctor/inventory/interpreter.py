@@ -94,8 +94,8 @@ def _base(fs: FileSystem, real: str, config: dict[str, str], home: str | None) -
     """The prefix that holds the standard library, and that folder's name, such as python3.12."""
     told = re.search(r"3\.\d+t?", posixpath.basename(real)) or re.match(r"3\.\d+", config.get("version", ""))
     pattern = f"python{told[0]}" if told else "python3.*"
-    starts = [f"{home.partition(':')[0]}/bin"] if home else [posixpath.dirname(real), config.get("home", "/")]
-    for prefix in map(posixpath.dirname, starts):
+    starts = [f"{home.partition(':')[0]}/bin"] if home else [posixpath.dirname(real), config.get("home")]
+    for prefix in map(posixpath.dirname, filter(None, starts)):
         for found in fs.glob(prefix, f"lib/{pattern}/os.py") + fs.glob(prefix, f"lib64/{pattern}/os.py"):
             return prefix, found.split("/")[-2]
     return None, None

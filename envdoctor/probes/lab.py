@@ -12,9 +12,11 @@ from typing import Any
 
 from envdoctor.model.fact import Unavailable
 from envdoctor.model.facts.packages import Interpreter
+from envdoctor.model.versions import numbers
 from envdoctor.probes.run import Child, Run
 from envdoctor.util.clock import Deadline
 
+OLDEST_PYTHON = (3, 8)
 #: With these, a library in the child would try to join the job.
 _JOB_VARIABLES = re.compile(
     r"(PMI|MASTER_|TORCHELASTIC_|OMPI_COMM_WORLD_|PET_).*|((LOCAL|GROUP|ROLE|NODE)_)?(RANK|WORLD_SIZE)"
@@ -93,6 +95,11 @@ class Lab:
         standard library alone and starts faster. `env` sets variables, or removes those given as None. `modules` are
         one-file modules of envdoctor's own environment to send along.
         """
+        too_old = interpreter is not None and () < numbers(interpreter.version or "") < OLDEST_PYTHON
+        if too_old and not bare:
+            raise Unavailable("probes need Python 3.8 or later in the examined interpreter")
+        if bare and (too_old or "PYTHONHOME" in self.env):  # -I ignores PYTHONHOME
+            interpreter = None
         flags = ["-I", "-S", "-B"] if bare or not interpreter else []
         argv = [interpreter.path if interpreter else sys.executable, *flags, "-c", _BOOTSTRAP]
         sources = {**_child_package(), **{name: _source_of(name) for name in modules}, "envdoctor_probe._code": code}

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from envdoctor.model.fact import Component, How, Level, Unavailable
+from envdoctor.model.fact import Component, How, Level
 from envdoctor.model.facts import CudaDevice, CudaDriver, Interpreter, Libraries, Nvml, Torch, TorchRun
 from envdoctor.model.step import Ending, Step
 from envdoctor.model.versions import from_code, same_release
@@ -55,8 +55,6 @@ def _start(lab: Lab, interpreter: Interpreter, level: Level, done: Sequence[Step
 
 @probe("torch")
 def importing(lab: Lab, interpreter: Interpreter, torch: Torch, level: Level) -> Importing:
-    if not level.includes(TorchRun.level):
-        raise Unavailable(f"needs --level {TorchRun.level}")
     return Importing(_start(lab, interpreter, level))
 
 

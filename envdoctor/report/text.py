@@ -100,17 +100,15 @@ def write_healthy(page: Page, findings: Sequence[Finding], verbose: bool = False
 
 
 def _write_skipped(page: Page, findings: Sequence[Finding], verbose: bool) -> None:
-    """Most checks are for hardware or packages that a given job lacks, so only the main reasons are shown unasked."""
-    groups = sorted(
-        not_examined(findings).items(), key=lambda group: (not group[0].startswith("needs"), -len(group[1]))
-    )
+    """Most checks are for hardware or packages that a given job lacks, so many reasons are folded into a count."""
+    groups = not_examined(findings)
     if verbose or len(groups) <= 2:
-        lines = [f"{listed(ids, len(ids) if verbose else 2)}: {reason}" for reason, ids in groups]
+        lines = [f"{listed(ids, len(ids) if verbose else 2)}: {reason}" for reason, ids in groups.items()]
     else:
-        shown = [group for group in groups if group[0].startswith("needs")] or groups[:1]
-        rest = sum(len(ids) for _, ids in groups[len(shown) :])
-        lines = [f"{count(len(ids), 'check')}: {reason}" for reason, ids in shown]
-        lines.append(f"{count(rest, 'more check')}, each for a reason that --verbose gives")
+        deeper = sum(len(ids) for reason, ids in groups.items() if reason.startswith("needs --level"))
+        rest = sum(map(len, groups.values())) - deeper
+        lines = [f"{count(deeper, 'check')} of a higher --level"] if deeper else []
+        lines += [f"{count(rest, 'check')} with nothing to examine here; --verbose says why"] if rest else []
     for line in lines:
         page.prose(line, indent=INDENT, label="skip", style="dim")
 

@@ -1,10 +1,15 @@
-"""The built-in facts, one subject a module."""
+"""The built-in facts, one subject a module. What a module lists in `__all__` is public, through `envdoctor.api`."""
 
-from envdoctor.model.facts.communication import *  # noqa: F403
-from envdoctor.model.facts.gpus import *  # noqa: F403
-from envdoctor.model.facts.identity import *  # noqa: F403
-from envdoctor.model.facts.libraries import *  # noqa: F403
-from envdoctor.model.facts.listing import *  # noqa: F403
-from envdoctor.model.facts.network import *  # noqa: F403
-from envdoctor.model.facts.packages import *  # noqa: F403
-from envdoctor.model.facts.system import *  # noqa: F403
+# ruff: noqa: F403
+from envdoctor.model.facts.communication import *
+from envdoctor.model.facts.container import *
+from envdoctor.model.facts.gpus import *
+from envdoctor.model.facts.identity import *
+from envdoctor.model.facts.interfaces import *
+from envdoctor.model.facts.libraries import *
+from envdoctor.model.facts.listing import *
+from envdoctor.model.facts.nccl_plugins import *
+from envdoctor.model.facts.nccl_settings import *
+from envdoctor.model.facts.packages import *
+from envdoctor.model.facts.rdma import *
+from envdoctor.model.facts.system import *

@@ -81,8 +81,8 @@ def send(message: Any) -> None:
 def receive() -> Any:
     """Wait for a message from `Child.send`."""
     line = sys.stdin.readline()
-    if not line:
-        os._exit(1)
+    if not line:  # the doctor is gone; leaving quietly would leave behind whatever this process has started
+        os.killpg(0, signal.SIGKILL)
     return json.loads(line)
 
 

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import gc
-import json
 import os
-import signal
 import sys
 import threading
 from contextlib import suppress
 from functools import partial
 from typing import Any, Callable
 
-from . import Skip, args, note, send, step
+from . import Skip, args, note, receive, send, step
 from .answering import note_versions
 from .cuda import Cuda, CudaError
 from .loaded import mapped_libraries
@@ -31,10 +29,7 @@ class _Grant(threading.Thread):
     reason = ""
 
     def run(self) -> None:
-        line = sys.stdin.readline()
-        if not line:  # the doctor is gone; leaving quietly would leave behind whatever torch has started
-            os.killpg(0, signal.SIGKILL)
-        word = json.loads(line)
+        word = receive()
         self.device, self.reason = word["device"], word["reason"]
         if self.device is not None:
             with suppress(OSError, CudaError):  # torch will meet the same error, inside a step
