@@ -19,8 +19,8 @@ from envdoctor.sources.image.threads import read_ahead
 from envdoctor.util.progress import Advance, Progress
 from envdoctor.util.secrets import redact
 
-#: The most entries in all the layers of an image.
-ENTRY_LIMIT = 2_000_000
+#: The most entries in all the layers of an image. Each takes about 130 bytes of memory.
+ENTRY_LIMIT = 1_500_000
 #: The largest library, and the largest index of one layer.
 LIBRARY_LIMIT, INDEX_LIMIT = 8 << 30, 1 << 30
 #: A larger library waits in a scratch file while it is summarized: its tables point forwards and backwards.
