@@ -156,12 +156,12 @@ def _version_reader(component: str, pattern: str) -> Reader:
 READERS: dict[Phrase, Reader] = {
     phrase: reader
     for text, reader in {
-        "rank {#} nranks {#} cudaDev": Reader(Job._communicator),
+        "rank {#} nranks {#} cudaDev": Reader(Job._communicator, most=_MOST // 2),
         "{host :|rank : * (local_rank|exitcode : * (pid}": Reader(Job._table),
         "via {P2P/|SHM/|NET/|direct shared memory}": Reader(Job._transport, most=10),
         "WorkNCCL(SeqNum=*ran for": Reader(Job._wait),
         "last enqueued {NCCL |}work:": Reader(Job._position),
-        "{examples|ba}/s]": Reader(Job._bar, most=10 * _MOST),
+        "examples/s]": Reader(Job._bar, most=10 * _MOST),
         **{text: _version_reader(component, pattern) for component, (text, pattern) in _VERSIONS.items()},
     }.items()
     for phrase in parse(text)

@@ -15,13 +15,13 @@ _CHOICE = re.compile(r"\{([^{}]*\|[^{}]*)\}")
 _GAP = re.compile(r"(\*|\{#\}|\{[a-z]+\}|\$$)")
 _MOST_WORDINGS = 200
 _MOST_WILDCARDS = 3
-_SHORTEST_ANCHOR = 3
+_SHORTEST_ANCHOR = 2
 _FOLD = bytes(byte if byte == 10 or 97 <= byte <= 122 else 32 for byte in bytes(range(256)).lower())
-_DIGITS = string.digits.encode()
+_DIGITS = string.hexdigits.encode()
 
 
 def fold(text: bytes) -> bytes:
-    """Lower-case letters and line ends, with digits dropped and blanks for all else. Most lines of a log fold alike."""
+    """Lower-case letters and line ends, without hexadecimal digits, and blanks for all else. Most lines fold alike."""
     return text.translate(_FOLD, _DIGITS)
 
 
@@ -30,8 +30,6 @@ class Phrase:
     """One wording, with no choices left in it. Phrases compare by identity, which is fast; `parse` shares them."""
 
     text: str
-    #: It may be part of a word.
-    partial: bool = False
 
     @cached_property
     def _parts(self) -> list[str]:
@@ -55,11 +53,14 @@ class Phrase:
     @cached_property
     def words(self) -> frozenset[bytes]:
         """Whole words of any matching line. The outermost count only for want of others: output runs together."""
-        if self.partial:
-            return frozenset()
         words = b"?".join(fold(part.encode()) for part in _GAP.split(self.text.removesuffix("$"))[::2]).split()
         inner = [word for word in words[1:-1] if word.isalpha()]
         return frozenset(inner or filter(bytes.isalpha, words))
+
+    @cached_property
+    def spelling(self) -> list[bytes]:
+        """Its runs of letters, unfolded."""
+        return re.findall(rb"[a-z]+", " ".join(self._parts[::2]).lower().encode())
 
     @cached_property
     def pattern(self) -> re.Pattern[bytes]:
@@ -97,7 +98,7 @@ def parse(text: str) -> list[Phrase]:
     phrases = [_shared("".join(wording).strip()) for wording in wordings]
     for phrase in phrases:
         if len(phrase.anchor) < _SHORTEST_ANCHOR:
-            raise ValueError(f"{text!r} needs at least {_SHORTEST_ANCHOR} letters in a row")
+            raise ValueError(f"{text!r} has too few letters to search for")
         if phrase.text.count("*") > _MOST_WILDCARDS:
             raise ValueError(f"{text!r} has more than {_MOST_WILDCARDS} wildcards")
         if any(phrase.text.count(f"{{{name}}}") > 1 for name in phrase.names):

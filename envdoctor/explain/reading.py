@@ -109,16 +109,18 @@ def blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _regroup(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    pending = bytearray()
+    pending = b""
     try:
         for chunk in chunks:
-            pending += chunk.replace(b"\0", b"")  # a file that several nodes write over NFS has holes
+            # A file that several nodes write over NFS has holes.
+            pending += chunk.replace(b"\0", b"") if b"\0" in chunk else chunk
             if len(pending) >= BLOCK:
                 end = pending.rfind(b"\n") + 1
-                yield bytes(pending[: end or None])
-                del pending[: end or -_OVERLAP]
+                yield pending[: end or None]
+                pending = pending[end or -_OVERLAP :]
     except CutShort:
-        yield bytes(pending)
+        if pending:
+            yield pending
         raise
     if pending:
-        yield bytes(pending)
+        yield pending

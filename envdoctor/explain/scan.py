@@ -9,9 +9,9 @@ from envdoctor.explain import phrases
 from envdoctor.explain.job import READERS, Job
 from envdoctor.explain.lines import Line, parse_line, time_in
 from envdoctor.explain.phrases import Phrase
-from envdoctor.explain.sieve import Sieve
+from envdoctor.explain.sieve import Block, Sieve
 from envdoctor.explain.signatures import Role, Signature
-from envdoctor.explain.tracebacks import CUES, Tracebacks
+from envdoctor.explain.tracebacks import CUE, Tracebacks
 from envdoctor.model.finding import Category
 from envdoctor.util.secrets import redact
 
@@ -80,7 +80,6 @@ class Scan:
         self.tracebacks = Tracebacks()
         #: For each file, the training steps in all.
         self.steps: dict[str, int] = {}
-        self.lines = 0
         self._signatures: dict[Phrase, list[Signature]] = defaultdict(list)
         self._contexts: dict[Phrase, set[str]] = defaultdict(set)
         for signature in signatures:
@@ -90,62 +89,63 @@ class Scan:
             for text in (*signature.needs, *signature.cite):
                 for phrase in phrases.parse(text):
                     self._contexts[phrase].add(text)
-        self._sieve = Sieve(dict.fromkeys([*self._signatures, *self._contexts, *READERS, *CUES]))
+        self._sieve = Sieve(dict.fromkeys([*self._signatures, *self._contexts, *READERS]), CUE)
         self._times_read: Counter[tuple[Phrase, ...]] = Counter()
         self._counted_as: dict[tuple[Phrase, ...], list[Sighting]] = {}
+        #: The file being read, and the number of the block's first line.
+        self._file, self._start = "", 1
 
-    def read(self, file: str, blocks: Iterable[bytes]) -> None:
+    def read(self, file: str, texts: Iterable[bytes]) -> None:
         self.tracebacks.start_file()
         self._times_read.clear()
-        number, steps = 1, 0
-        for block in blocks:
-            sifted = self._sieve.sift(block)
-            if sifted.suspects or number <= self.tracebacks.until:
-                lines = block.split(b"\n")
-                place = -1
-                for suspect in (*sifted.suspects, len(lines)):
-                    while place + 1 < suspect and number + place < self.tracebacks.until:
-                        place += 1
-                        self._take(file, number + place, steps + sifted.steps[place], lines, place, ())
-                    if (place := suspect) < len(lines):
-                        self._take(
-                            file, number + place, steps + sifted.steps[place], lines, place, sifted.suspects[place]
-                        )
-            number += len(sifted.steps) - 1
-            steps += sifted.steps[-1]
-            self.lines += len(sifted.steps) - 1
-            self.steps[file] = steps
+        self._file, self._start = file, 1
+        for text in texts:
+            self.steps.setdefault(file, 0)
+            block = self._sieve.sift(text)
+            place = -1
+            for suspect in (*block.places(), len(block.kinds)):
+                while place + 1 < suspect and self._start + place < self.tracebacks.until:
+                    place += 1
+                    self._take(block, place)
+                if (place := suspect) < len(block.kinds):
+                    self._take(block, place)
+            self._start += len(block.kinds) - 1
+            self.steps[file] += block.steps()
 
-    def _take(
-        self, file: str, number: int, steps: int, lines: list[bytes], place: int, suspects: Sequence[Phrase]
-    ) -> None:
-        followed = number <= self.tracebacks.until
-        for text in lines[place].rstrip(b"\r").split(b"\r"):  # a progress bar's updates share a line
+    def _take(self, block: Block, place: int) -> None:
+        number = self._start + place
+        suspects = self._sieve.phrases_for(block.shapes[place])
+        for text in block.lines[place].rstrip(b"\r").split(b"\r"):  # a progress bar's updates share a line
             lowered = text.lower()
             matched = tuple([phrase for phrase in suspects if phrase.pattern.search(lowered)])
-            if not followed and (not matched or self._is_repeat(text, matched, file, steps)):
+            if number > self.tracebacks.until and self._is_routine(text, matched, block, place):
                 continue
-            line = parse_line(file, number, text.decode(errors="replace"), steps)
-            above = lines[place - 1][:_EXCERPT].decode(errors="replace") if place else ""
+            line = parse_line(self._file, number, text.decode(errors="replace"), self._steps_before(block, place))
+            above = block.lines[place - 1][:_EXCERPT].decode(errors="replace") if place else ""
             if self.tracebacks.feed(line, above) or not matched or _CODE.match(line.message):
                 continue
             if line.time is None:
-                line = replace(line, time=_time_above(lines, place))
+                line = replace(line, time=_time_above(block.lines, place))
             self._counted_as[matched] = self._record(line, text, matched)
 
-    def _is_repeat(self, text: bytes, matched: tuple[Phrase, ...], file: str, steps: int) -> bool:
+    def _steps_before(self, block: Block, place: int) -> int:
+        return self.steps[self._file] + block.steps(place)
+
+    def _is_routine(self, text: bytes, matched: tuple[Phrase, ...], block: Block, place: int) -> bool:
         """Counts a line like many before it, which is far cheaper than reading it."""
         self._times_read[matched] += 1
         times = self._times_read[matched]
-        if times <= _READ_CLOSELY or any(times <= READERS[phrase].most for phrase in matched if phrase in READERS):
+        if matched and times <= _READ_CLOSELY:
             return False
+        for phrase in READERS.keys() & matched:
+            if times <= READERS[phrase].most:
+                return False
+            self._sieve.drop(phrase)
         sightings = self._counted_as.get(matched, [])
-        if not sightings and self.tracebacks.wants(text):
-            return False
         for sighting in sightings:
             sighting.count += 1
-            sighting.last_steps[file] = steps
-        return True
+            sighting.last_steps[self._file] = self._steps_before(block, place)
+        return bool(sightings) or not self.tracebacks.wants(text)
 
     def _record(self, line: Line, text: bytes, matched: Sequence[Phrase]) -> list[Sighting]:
         for phrase in matched:

@@ -4,14 +4,16 @@ import re
 from dataclasses import dataclass, field
 
 from envdoctor.explain.lines import Line
-from envdoctor.explain.phrases import Phrase
+from envdoctor.explain.sieve import Mark
 from envdoctor.explain.signatures import Role
 
 _HEADER = "Traceback (most recent call last)"
-#: A line with one of these may start a traceback, or be an exception whose traceback was cut away.
-CUES = (Phrase('.py", line {#}'), Phrase(_HEADER), Phrase("Error", partial=True), Phrase("Exception", partial=True))
+#: A line that may start a traceback, or be an exception whose traceback was cut away.
+CUE = Mark(
+    (b"Traceback", b'.py", line', b"Error", b"Exception"),
+    re.compile(rb'Traceback \(|File "|(?:Error|Exception)(?::|\s*$)'),
+)
 
-_CUE = re.compile(rb"Traceback \(|File \"|Error(?::|$)|Exception(?::|$)")
 _FRAME = re.compile(r'File "(?P<path>[^"]{1,500})", line \d+(?:, in (?P<function>\S+))?')
 _NAME = r"(?P<type>(?:[A-Za-z_]\w{0,60}\.){0,12}"
 _ANY_EXCEPTION = re.compile(
@@ -87,7 +89,7 @@ class Tracebacks:
 
     def wants(self, text: bytes) -> bool:
         """Whether a line outside any traceback is worth feeding."""
-        return self._followed < _MOST_FOLLOWED and bool(_CUE.search(text))
+        return self._followed < _MOST_FOLLOWED and bool(CUE.pattern.search(text))
 
     def feed(self, line: Line, above: str) -> bool:
         """Take in a line, given the text above it. Returns whether it is source code that a traceback quotes."""
