@@ -2,6 +2,7 @@ from fnmatch import fnmatchcase
 
 import pytest
 
+from envdoctor.engine.plugins import load_plugins
 from envdoctor.explain import signatures
 from envdoctor.explain.signatures import Role
 from tests.support.logs import explained
@@ -32,3 +33,7 @@ def test_whatever_a_signature_explains_exists():
     patterns = {pattern for signature in ALL for pattern in signature.explains}
 
     assert [pattern for pattern in patterns if not any(fnmatchcase(one.id, pattern) for one in ALL)] == []
+
+
+def test_each_check_that_is_named_exists():
+    assert {signature.check for signature in ALL} - {None} <= load_plugins(()).checks.keys()

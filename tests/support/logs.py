@@ -8,10 +8,10 @@ from envdoctor.explain.scan import Scan
 
 
 def explained(text=None, **files):
-    """The explanation of one log, or of several by name."""
+    """The explanation of one log, or of several by name. Each is text, or a list of chunks of bytes."""
     scan = Scan(signatures.load())
     for name, content in (files or {"job.log": text}).items():
-        scan.read(name, blocks([content if isinstance(content, bytes) else content.encode()]))
+        scan.read(name, blocks([content.encode()] if isinstance(content, str) else content))
     return compose(judge(scan), scan)
 
 

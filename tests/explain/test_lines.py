@@ -1,0 +1,115 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from envdoctor.explain import phrases, reading, signatures
+from envdoctor.explain.lines import parse_line
+from envdoctor.explain.reading import NotALog
+from envdoctor.explain.render import as_markdown, as_text
+from envdoctor.explain.sieve import Sieve
+from envdoctor.explain.tracebacks import CUE
+from envdoctor.report.page import Page
+from tests.support.logs import explained
+
+EXAMPLES = [line for signature in signatures.load() for line in signature.example.split("\n")]
+
+
+@pytest.mark.parametrize(
+    ("prefix", "rank", "task", "host"),
+    [
+        ("[rank12]: ", 12, None, None),
+        (" 3: [default1]:[rank25]: ", 25, 3, None),
+        ("[1,16]<stderr>:", None, 16, None),
+        ("[7]<stdout>: ", None, 7, None),
+        ("node-07: ", None, None, "node-07"),
+        ("10.0.0.7: [rank1]:", 1, None, "10.0.0.7"),
+        ("(Worker pid=812, ip=10.0.0.7) ", None, None, "10.0.0.7"),
+        ("(VllmWorker rank=2 pid=812) ", 2, None, None),
+        ("Mar  4 05:06:07 gpu7 train[812]: ", None, None, "gpu7"),
+        ("[pod/train-0/main] 2025-03-04T05:06:07.1Z ", None, None, "train-0"),
+        ("2025-03-04T05:06:07.1+01:00 stderr F ", None, None, None),
+        ("\ufefftrainer-1  | ", None, None, None),
+    ],
+)
+def test_prefixes_give_up_their_rank_and_host(prefix, rank, task, host):
+    line = parse_line("job.log", 1, f"{prefix}KeyError: 3")
+
+    assert (line.message, line.rank, line.task, line.host) == ("KeyError: 3", rank, task, host)
+
+
+@pytest.mark.parametrize(("path", "rank"), [("out/rank_12.log", 12), ("a/attempt_0/3/stderr.log", 3), ("frank1.log", None)])
+def test_a_file_s_name_gives_its_rank(path, rank):
+    assert parse_line(path, 1, "text").rank == rank
+
+
+def test_times_of_different_styles_compare():
+    stamps = ["[E304 09:00:00.5 a.cpp:1]", "2025-03-04 09:00:02,100", "Mar  4 09:00:04 n0 kernel:", "E0305 01:00:00.0"]
+
+    times = [parse_line("job.log", 1, stamp).time for stamp in stamps]
+
+    assert times == sorted(set(times))
+
+
+@pytest.mark.parametrize(
+    ("phrase", "line", "matches"),
+    [
+        ("Cuda  failure", "CUDA \t FAILURE", True),
+        ("status=12", "status=129", False),
+        ("rank {#} died", "rank -3 died", True),
+        ("rank {#} died", "rank x died", False),
+        ("lib{one|two}*gone", "libtwo.so is gone", True),
+        ("stopped$", "stopped again", False),
+        ("(a+) [list]", "(a+) [list]", True),
+    ],
+)
+def test_a_phrase_is_literal_but_for_its_gaps(phrase, line, matches):
+    assert any(one.pattern.search(line.lower().encode()) for one in phrases.parse(phrase)) is matches
+
+
+@given(st.lists(st.sampled_from(EXAMPLES), max_size=8), st.sampled_from(["", "node1: ", "[rank0]: 0x7f "]))
+def test_the_sieve_lets_every_matching_line_through(lines, prefix):
+    every = dict.fromkeys(one for known in signatures.load() for text in known.match for one in phrases.parse(text))
+    sieve = Sieve(every, CUE)
+
+    block = sieve.sift("\n".join(prefix + line for line in lines).encode())
+
+    for shape, line in zip(block.shapes, block.lines, strict=True):
+        matching = {one.text for one in every if one.pattern.search(line.lower())}
+        assert matching <= {one.text for one in sieve.phrases_for(shape)}
+
+
+@given(st.lists(st.text("ab \n", max_size=30), min_size=1).filter(lambda chunks: "".join(chunks).strip()))
+def test_blocks_lose_nothing(chunks):
+    assert b"".join(reading.blocks(chunk.encode() for chunk in chunks)) == "".join(chunks).encode()
+
+
+_PIECES = [
+    *("\n", "\n", "\r", " ", "    ", "[rank1]: ", "0: ", "Traceback (most recent call last):\n", "KeyError:", "9" * 30),
+    *('  File "a.py", line 1, in f\n', "During handling of the above exception\n", "\x1b[31m", "E1399 99:99:99.1 "),
+    *("  rank      : 1 (local_rank: 1)\n", "  exitcode  : -9 (pid: 1)\n", "last enqueued work: 1, last completed work: -1"),
+]
+
+
+@given(st.lists(st.sampled_from(EXAMPLES) | st.sampled_from(_PIECES) | st.text(max_size=5), max_size=25))
+def test_any_jumble_gets_an_answer_that_cites_real_lines(pieces):
+    text = "".join(pieces)
+    try:
+        answer = explained(text)
+    except NotALog:
+        return
+
+    items = [*filter(None, [answer.cause]), *answer.consequences, *answer.warnings, *answer.harmless]
+    assert all(1 <= line.line <= text.count("\n") + 1 for item in items for line in item.evidence)
+    assert all(line.isprintable() for line in (as_text(answer, Page(), True) + as_markdown(answer)).split("\n"))
+
+
+@pytest.mark.parametrize("offset", [-20, 0, 5000])
+def test_a_message_in_a_line_of_several_blocks_is_found_and_cut_to_size(offset):
+    line = b"x " * ((reading.BLOCK + offset) // 2) + b"CUDA out of memory. " + b"y " * reading.BLOCK
+    chunks = [line[start : start + reading.BLOCK] for start in range(0, len(line), reading.BLOCK)]
+
+    [evidence, *_] = explained([*chunks, b"\n"]).cause.evidence
+
+    assert evidence.line == 1
+    assert "CUDA out of memory" in evidence.text
+    assert len(evidence.text) <= 2000
