@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 
 from envdoctor.explain.answer import Item
+from envdoctor.matrix.machine import machine_for
 from envdoctor.matrix.tables import advisories_for
 from envdoctor.model.advisory import Advisory
 from envdoctor.model.facts.system import Environment
+from envdoctor.model.request import Request
 from envdoctor.model.snapshot import Snapshot
 from envdoctor.util.secrets import redact
 from envdoctor.util.text import listed
@@ -14,9 +16,10 @@ from envdoctor.util.text import listed
 def advisories(logged: Mapping[str, str], snapshot: Snapshot | None, cause: Item | None) -> tuple[Item, ...]:
     """Those whose symptom is among the cause's lines come first. What the job itself printed beats the snapshot."""
     snapshot = snapshot or Snapshot("", "listing")
-    versions = {**{name: component.version for name, component in snapshot.components().items()}, **logged}
-    environment = snapshot.get(Environment)
-    known = advisories_for(versions, (), environment.variables if environment else {})
+    machine, environment = machine_for(snapshot, Request()), snapshot.get(Environment)
+    versions = {name: component.version for name, component in snapshot.components().items()}
+    versions |= {"driver": machine.driver, "driver-cuda": machine.cuda, **logged}
+    known = advisories_for(versions, machine.gpus, environment.variables if environment else {})
 
     def shows(advisory: Advisory) -> bool:
         return bool(cause and advisory.symptom and any(advisory.symptom in line.text for line in cause.evidence))

@@ -117,9 +117,9 @@ def _first_collective(job: Job) -> Hang | None:
 
 def _missing(job: Job) -> Hang | None:
     rank = _the_absent(job)
-    if rank is None:
+    if rank is None or not job.waits:
         return None
-    summary = f"Cannot tell why, but rank {rank} is the only one that did not time out: the others waited for it."
+    summary = f"Cannot tell why, but of the ranks that the logs show, all but rank {rank} timed out waiting."
     return Hang("hang.missing-rank", Category.UNKNOWN, summary, _FIND_THE_RANK, _first_wait(job), rank)
 
 
@@ -127,7 +127,7 @@ def _the_absent(job: Job) -> int | None:
     """The one rank that reports no timeout, if there is just one."""
     waiting = {rank for rank in job.waits if rank is not None}
     size = max(job.size, max(waiting, default=0) + 1, *(ended.rank + 1 for ended in job.exits))
-    if len(waiting) != size - 1 or not waiting:
+    if len(waiting) != size - 1 or not (len(waiting) > 1 or job.size or job.preparation):
         return None
     return min(set(range(size)) - waiting)
 

@@ -23,14 +23,16 @@ def explain(
     """Reads files, folders and standard input as the logs of one job. Raises `InputError` if none holds text."""
     logs = find_logs(names)
     scan = Scan(signatures)
-    unread = []
+    unread, any_text = [], False
     with progress.task(f"reading {count(len(logs), 'log')}", sum(log.size or 0 for log in logs) or None) as advance:
         for log in logs:
             try:
                 scan.read(log.name, read_blocks(log, advance))
+                any_text = True
             except (NotALog, CutShort) as problem:
+                any_text |= isinstance(problem, CutShort) and log.name in scan.steps
                 unread.append(redact(f"{'Standard input' if log.name == STDIN else log.name} {problem}"))
-    if not scan.steps:
+    if not any_text:
         raise InputError(f"{listed(unread)}.")
     answer = compose(judge(scan), scan)
     known_bugs = advisories(scan.job.versions, snapshot, answer.cause)

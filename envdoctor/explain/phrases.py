@@ -2,7 +2,7 @@
 
 A phrase is a program's own text. Letter case and the amount of white space do not matter. `*` stands for any text,
 `{#}` for a number, `{one|other}` for either wording, and `{name}` for a word that the summary may quote.
-A final `$` stands for the end of the line.
+A first `^` stands for the start of the line or the end of a prefix, and a last `$` for the end of the line.
 """
 
 import itertools
@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 _CHOICE = re.compile(r"\{([^{}]*\|[^{}]*)\}")
-_GAP = re.compile(r"(\*|\{#\}|\{[a-z]+\}|\$$)")
+_GAP = re.compile(r"(\*|\{#\}|\{[a-z]+\}|^\^|\$$)")
+_GAP_PATTERNS = {"*": ".{0,400}?", "{#}": r"-?\d{1,20}", "^": r"(?:^|[:|\])]|\dz) ?", "$": r"\s*$"}
 _MOST_WORDINGS = 200
 _MOST_WILDCARDS = 3
 _SHORTEST_ANCHOR = 2
@@ -52,10 +53,12 @@ class Phrase:
 
     @cached_property
     def words(self) -> frozenset[bytes]:
-        """Whole words of any matching line. The outermost count only for want of others: output runs together."""
-        words = b"?".join(fold(part.encode()) for part in _GAP.split(self.text.removesuffix("$"))[::2]).split()
+        """Whole words of any matching line. An outer one counts only for want of others: output runs together."""
+        words = b"?".join(
+            fold(part.encode()) for part in _GAP.split(self.text.removeprefix("^").removesuffix("$"))[::2]
+        ).split()
         inner = [word for word in words[1:-1] if word.isalpha()]
-        return frozenset(inner or filter(bytes.isalpha, words))
+        return frozenset(inner or [word for word in words if word.isalpha()][-1:])
 
     @cached_property
     def spelling(self) -> list[bytes]:
@@ -75,12 +78,8 @@ def _literal(text: str) -> str:
 
 
 def _gap(gap: str) -> str:
-    if gap == "*":
-        return ".{0,400}?"
-    if gap == "$":
-        return r"\s*$"
-    if gap == "{#}":
-        return r"-?\d{1,20}"
+    if gap in _GAP_PATTERNS:
+        return _GAP_PATTERNS[gap]
     edge = r"\s'\"`:,;()\[\]"
     return rf"(?<![^{edge}=])(?P<{gap[1:-1]}>[^{edge}]{{0,200}}[^{edge}.])"
 

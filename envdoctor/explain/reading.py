@@ -105,7 +105,7 @@ def blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
         any_text = any_text or not block.isspace()
         yield strip_colours(block.decode("latin-1")).encode("latin-1") if b"\x1b" in block else block
     if not any_text:
-        raise NotALog("is empty")
+        raise NotALog("is empty: it holds no text")
 
 
 def _regroup(chunks: Iterable[bytes]) -> Iterator[bytes]:

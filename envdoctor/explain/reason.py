@@ -36,7 +36,7 @@ def judge(scan: Scan) -> Verdict:
     harmless = [one for one in sightings if one.signature.role is Role.HARMLESS]
     warnings = [one for one in sightings if one.signature.role is Role.WARNING or one.handled]
     failures = _without(sightings, harmless, warnings)
-    survived = [one for one in failures if _was_survived(one, failures)]
+    survived = [one for one in failures if _was_survived(one, failures) or _was_optional(one, failures, scan)]
     failures = _without(failures, survived)
     aftermath = [one for one in (*failures, *warnings) if _is_aftermath(one, failures, scan.job)]
     warnings = _without(warnings, aftermath)
@@ -102,6 +102,17 @@ def _was_survived(sighting: Sighting, failures: Sequence[Sighting]) -> bool:
     )
 
 
+def _was_optional(sighting: Sighting, failures: Sequence[Sighting], scan: Scan) -> bool:
+    """A library was missed at start-up, nothing else went wrong, and training began all the same."""
+    raised = any(one.lines[-1].number == sighting.first.number and not one.caught for one in scan.tracebacks.raised)
+    only_libraries = all(one.signature.category is Category.LIBRARY for one in failures)
+    return only_libraries and not raised and not sighting.first.steps and _trained_after(sighting, scan)
+
+
+def _trained_after(sighting: Sighting, scan: Scan) -> bool:
+    return all(scan.steps[file] > steps for file, steps in sighting.last_steps.items())
+
+
 def _is_aftermath(sighting: Sighting, failures: Sequence[Sighting], job: Job) -> bool:
     timeouts = (hit.line for one in failures if one.signature.id == _TIMEOUT for hit in one.hits)
     if not any(line.precedes(sighting.first) for line in timeouts):
@@ -120,7 +131,7 @@ def _last_word(warnings: Sequence[Sighting], scan: Scan) -> Sighting | None:
     def outlived(one: Sighting) -> bool:
         # The known ones come at start-up, so training steps before one of those are another run's.
         started_later = one.signature.general or not one.first.steps
-        return started_later and all(scan.steps[file] > steps for file, steps in one.last_steps.items())
+        return started_later and _trained_after(one, scan)
 
     candidates = [one for one in warnings if one.signature.can_end and not outlived(one)]
     return min(candidates, key=lambda one: one.signature.category is Category.UNKNOWN, default=None)

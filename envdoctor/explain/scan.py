@@ -167,7 +167,7 @@ class Scan:
         found = phrase.pattern.search(text.lower())
         assert found
         handled = signature.role.is_failure and (
-            self.tracebacks.is_ignored(line) or _is_handled(signature, line, found.start())
+            self.tracebacks.is_ignored(line, signature.role) or _is_handled(signature, line, found.start())
         )
         sighting = self.sightings.setdefault((signature.id, handled), Sighting(signature, handled=handled))
         sighting.count += 1

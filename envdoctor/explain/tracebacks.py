@@ -25,7 +25,7 @@ _NAMED_EXCEPTION = re.compile(
 _CHAINED = re.compile(
     r"During handling of the above exception|The above exception was the direct cause|Original Traceback"
 )
-_AS_ERROR = re.compile(r"\b(?:ERROR|CRITICAL|FATAL|FAILED)\b|(?:it/s|s/it)[^\]]{0,200}\]")
+_AS_ERROR = re.compile(r"\b(?:(?P<logged>ERROR)|CRITICAL|FATAL|FAILED)\b|(?:it/s|s/it)[^\]]{0,200}\]")
 _AS_WARNING = re.compile(r"\bWARNING\b|\bW\d{4} \d\d:")
 _IGNORED = re.compile(r"Exception ignored|--- Logging error|Error in atexit")
 _LOGGED = re.compile(r"(?i)\bwarn|\bretry|\bignor|\bskipping|fall(?:ing|s)? ?back")
@@ -57,6 +57,8 @@ class Raised:
     caught: bool = False
     #: That code said that it carries on.
     ignored: bool = False
+    #: It ended a thread, and the process may have gone on.
+    in_thread: bool = False
     #: A signature says more about it.
     known: bool = False
 
@@ -100,30 +102,29 @@ class Tracebacks:
             current.chained, current.latest = True, line.number
         if _HEADER in line.text:
             ignored = bool(_IGNORED.search(above) or _AS_WARNING.search(line.text))
-            raised = current.raised if current and current.chained else Raised(ignored=ignored)
+            fresh = Raised(ignored=ignored, in_thread="Exception in thread" in above)
+            raised = current.raised if current and current.chained else fresh
             self._open(line, _Traceback(raised, line.number, logged=bool(_LOGGED.search(above))))
         elif current and current.open:
             return self._continue(current, line)
-        elif exception := _NAMED_EXCEPTION.match(line.message.lstrip()):
-            current = _Traceback(Raised(), line.number)
-            self._open(line, current)
-            self._close(current, line, exception.string)
-        elif (exception := _NAMED_EXCEPTION.search(line.message)) and _AS_ERROR.search(
-            line.message, 0, exception.start()
-        ):
-            current = _Traceback(Raised(caught=True), line.number)
-            self._open(line, current)
-            self._close(current, line, line.message[exception.start() :])
+        elif exception := _NAMED_EXCEPTION.search(line.message):
+            before = line.message[: exception.start()]
+            if (reported := _AS_ERROR.search(before)) or not before.strip():
+                current = _Traceback(Raised(caught=bool(reported and reported["logged"])), line.number)
+                self._open(line, current)
+                self._close(current, line, line.message[exception.start() :])
         elif _FRAME.search(line.message):  # the traceback's start was cut away, or this is a mere stack
             current = _Traceback(Raised(), line.number, frames=1, headless=True)
             self._open(line, current)
             self._continue(current, line)
         return False
 
-    def is_ignored(self, line: Line) -> bool:
+    def is_ignored(self, line: Line, role: Role) -> bool:
         """Whether the line belongs to an exception that the program shrugged off."""
         current = self._of(line)
-        return bool(current and current.raised.ignored and (current.open or current.latest == line.number))
+        if not current or not (current.open or current.latest == line.number):
+            return False
+        return current.raised.ignored or (current.raised.in_thread and role is Role.CONSEQUENCE)
 
     def claim(self, line: Line, role: Role) -> None:
         """A signature has matched this line. If it is an exception's, that exception needs no answer of its own."""
@@ -149,7 +150,7 @@ class Tracebacks:
         raised = current.raised
         if frame := _FRAME.search(line.message):
             if not current.frames and not current.chained:
-                raised.caught = frame["function"] not in _OUTERMOST
+                raised.caught = raised.in_thread or frame["function"] not in _OUTERMOST
                 raised.ignored |= raised.caught and current.logged
             if not raised.lines:
                 installed = bool(re.search(r"-packages/|/lib/python|^<", frame["path"]))

@@ -66,7 +66,7 @@ def test_a_folder_is_one_job_whose_scripts_and_binaries_are_left_out(tmp_path):
     answer = envdoctor("explain", ".", "--format", "json", cwd=tmp_path).json
 
     assert (answer["cause"]["id"], answer["cause"]["evidence"][0]["file"]) == ("nccl.shm-full", "node3/out.gz")
-    assert answer["unread"] == ["core is binary, not a log.", "job.err is empty."]
+    assert answer["unread"] == ["core is binary, not a log.", "job.err is empty: it holds no text."]
 
 
 def test_a_gzip_that_breaks_off_is_read_as_far_as_it_goes(tmp_path):
@@ -84,9 +84,9 @@ def test_stray_bytes_do_no_harm(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
-        (b"", "job.log is empty."),
-        (b" \n\n", "job.log is empty."),
-        (b"\0" * 999, "job.log is binary, not a log."),
+        (b"", "job.log is empty: it holds no text."),
+        (b" \n\n", "job.log is empty: it holds no text."),
+        (b"\0" * 999, "job.log is empty: it holds no text."),
         (random.Random(0).randbytes(999), "job.log is binary, not a log."),
         (b"\x1f\x8bnot gzip at all", "job.log is damaged or cut short"),
     ],
@@ -126,7 +126,9 @@ def test_versions_in_the_log_bring_in_advisories(tmp_path):
 def test_a_snapshot_s_advisory_whose_symptom_shows_comes_first(tmp_path):
     snapshot = Snapshot("image", "image").with_facts(Torch("2.1.0a0+b5021ba", cuda="12.1"))
     (tmp_path / "env.json").write_text(snapshot_to_json(snapshot))
-    line = "NCCL watchdog thread terminated with exception: CUDA error: operation not permitted when stream is capturing"
+    line = (
+        "NCCL watchdog thread terminated with exception: CUDA error: operation not permitted when stream is capturing"
+    )
 
     [first, *_] = explain(tmp_path, line, "--snapshot", "env.json", "--format", "json").json["advisories"]
 
@@ -146,8 +148,8 @@ def test_a_site_adds_signatures(tmp_path):
     ("old", "new", "reason"),
     [
         ('"container"', '"disk"', "category must be one of driver, "),
-        ("quota of {user} is spent\"]", 'quota"]', "the summary quotes {user}"),
-        ("scratch quota of {user} is spent\"]", '{user}"]', "too few letters"),
+        ('quota of {user} is spent"]', 'quota"]', "the summary quotes {user}"),
+        ('scratch quota of {user} is spent"]', '{user}"]', "too few letters"),
         ("fix =", "fixx =", "fixx"),
         ('fix = "Ask the help desk."', "", "a cause needs a fix"),
     ],

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envdoctor.explain import phrases, reading, signatures
@@ -37,7 +37,9 @@ def test_prefixes_give_up_their_rank_and_host(prefix, rank, task, host):
     assert (line.message, line.rank, line.task, line.host) == ("KeyError: 3", rank, task, host)
 
 
-@pytest.mark.parametrize(("path", "rank"), [("out/rank_12.log", 12), ("a/attempt_0/3/stderr.log", 3), ("frank1.log", None)])
+@pytest.mark.parametrize(
+    ("path", "rank"), [("out/rank_12.log", 12), ("a/attempt_0/3/stderr.log", 3), ("frank1.log", None)]
+)
 def test_a_file_s_name_gives_its_rank(path, rank):
     assert parse_line(path, 1, "text").rank == rank
 
@@ -66,7 +68,8 @@ def test_a_phrase_is_literal_but_for_its_gaps(phrase, line, matches):
     assert any(one.pattern.search(line.lower().encode()) for one in phrases.parse(phrase)) is matches
 
 
-@given(st.lists(st.sampled_from(EXAMPLES), max_size=8), st.sampled_from(["", "node1: ", "[rank0]: 0x7f "]))
+@settings(max_examples=15)
+@given(st.lists(st.sampled_from(EXAMPLES), max_size=20), st.sampled_from(["", "node1: ", "[rank0]: 0x7f "]))
 def test_the_sieve_lets_every_matching_line_through(lines, prefix):
     every = dict.fromkeys(one for known in signatures.load() for text in known.match for one in phrases.parse(text))
     sieve = Sieve(every, CUE)
@@ -86,7 +89,11 @@ def test_blocks_lose_nothing(chunks):
 _PIECES = [
     *("\n", "\n", "\r", " ", "    ", "[rank1]: ", "0: ", "Traceback (most recent call last):\n", "KeyError:", "9" * 30),
     *('  File "a.py", line 1, in f\n', "During handling of the above exception\n", "\x1b[31m", "E1399 99:99:99.1 "),
-    *("  rank      : 1 (local_rank: 1)\n", "  exitcode  : -9 (pid: 1)\n", "last enqueued work: 1, last completed work: -1"),
+    *(
+        "  rank      : 1 (local_rank: 1)\n",
+        "  exitcode  : -9 (pid: 1)\n",
+        "last enqueued work: 1, last completed work: -1",
+    ),
 ]
 
 

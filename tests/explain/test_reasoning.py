@@ -5,7 +5,9 @@ from tests.support.logs import FORMS, explained, healthy
 
 OOM = "[rank2]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n"
 PEER_CLOSED = "n1:71:90 [0] misc/socket.cc:50 NCCL WARN socketProgress: Connection closed by remote peer n0<4000>\n"
-RETRIES = "n1:71:90 [0] net_ib.cc:9 NCCL WARN NET/IB : Got completion from peer 10.0.0.2<4000> with status=12 opcode=0\n"
+RETRIES = (
+    "n1:71:90 [0] net_ib.cc:9 NCCL WARN NET/IB : Got completion from peer 10.0.0.2<4000> with status=12 opcode=0\n"
+)
 BAD_INDEX = "Indexing.cu:9: kernel: block: [0,0,0], thread: [1,0,0] Assertion `srcIndex < size` failed.\n"
 
 
@@ -46,7 +48,7 @@ FAILURES = {
     "the kernel's word explains a SIGKILL": (
         torchrun(1, -9) + "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.\n",
         "slurm.out-of-memory",
-        None,
+        1,
     ),
     "an Xid explains an earlier CUDA error": (
         "RuntimeError: CUDA error: unspecified launch failure\nNVRM: Xid (PCI:0000:3b:00): 79, pid=1, gone\n",
@@ -92,11 +94,16 @@ FAILURES = {
         1,
     ),
     "a rank that still prepares data": (
-        "Map:  9%|# | 90/1000 [00:01<59:00, 9 examples/s]\rMap:  9%|# | 90/1000 [09:58<59:00, 9 examples/s]" + timeout(1),
+        "Map:  9%|# | 90/1000 [00:01<59:00, 9 examples/s]\rMap:  9%|# | 90/1000 [09:58<59:00, 9 examples/s]"
+        + timeout(1),
         "hang.preparing-data",
         0,
     ),
-    "a rank that died unseen while the others waited": (timeout(0) + timeout(2) + torchrun(1, -11), "signal.segfault", 1),
+    "a rank that died unseen while the others waited": (
+        timeout(0) + timeout(2) + torchrun(1, -11),
+        "signal.segfault",
+        1,
+    ),
     "an error that the job outlived": (
         traceback("ValueError: odd sample") + healthy(50) + OOM,
         "cuda.out-of-memory",
@@ -174,7 +181,8 @@ def test_without_a_cause_it_says_so(log):
         "Caught CUDA out of memory, retrying with a smaller batch\n",
         "[INFO] optional import failed with ModuleNotFoundError: No module named 'apex'\n",
         "Could not import the fused kernel: ImportError: libfoo.so: cannot open shared object file. Falling back to torch\n",
-        "Exception ignored in: <function Loader.__del__>\n" + traceback("AssertionError: can only test a child process"),
+        "Exception ignored in: <function Loader.__del__>\n"
+        + traceback("AssertionError: can only test a child process"),
         "--- Logging error ---\n" + traceback("TypeError: not all arguments converted"),
         traceback("requests.exceptions.ReadTimeout: metrics", frames=[("/v/site-packages/wandb/sender.py", "send")]),
         "Exception in thread Thread-3:\n"
