@@ -7,6 +7,7 @@ from envdoctor.api import (
     Category,
     Interpreter,
     KernelDriver,
+    Libraries,
     Outcome,
     Packages,
     Place,
@@ -25,14 +26,24 @@ from envdoctor.api import (
 )
 from envdoctor.checks._copies import pip, reinstall
 
+_NAME_IT = "If the job uses another interpreter, name it with --python."
+
 
 @check("python.interpreter", Category.LIBRARY)
-def usable_interpreter(interpreter: Interpreter, packages: Packages, torch: Torch | None) -> Iterator[Outcome]:
+def usable_interpreter(
+    interpreter: Interpreter | None, packages: Packages | None, torch: Torch | None, libraries: Libraries | None
+) -> Iterator[Outcome]:
     """The interpreter is the intended one, and has torch.
 
     A virtual environment that was copied without its base Python leaves a link that leads nowhere. The shell then
     takes the next python3 on PATH without a word.
     """
+    if interpreter is None and libraries:
+        yield info("There is no python3 on PATH, so no package was examined.", fix=_NAME_IT)
+        return
+    if interpreter is None or packages is None:
+        yield skip("Not examined: the interpreter and its packages are not both known.")
+        return
     listed_torch = packages.get("torch")
     if interpreter.dangling:
         yield warn(
@@ -49,7 +60,7 @@ def usable_interpreter(interpreter: Interpreter, packages: Packages, torch: Torc
     elif torch is None and listed_torch is None and packages.complete:
         yield info(
             f"torch is not installed for {interpreter.path}, so nothing that needs it was examined.",
-            fix="If the job uses another interpreter, name it with --python.",
+            fix=_NAME_IT,
         )
     else:
         yield ok(f"{interpreter.version}, {count(len(packages.installed), 'package')}")

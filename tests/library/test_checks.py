@@ -131,3 +131,7 @@ def test_cudnns_engines_fail_only_when_seen(mapped, status):
     run = [TorchRun(mapped=(f"{mapped}/{engines}",))] if mapped else []
 
     assert statuses(library_copies.mixed_cudnn, Libraries(parts), Environment(), *run) == [status]
+
+
+def test_an_image_with_no_python_says_so():
+    assert statuses(interpreter.usable_interpreter, Libraries()) == [Status.INFO]
