@@ -61,6 +61,8 @@ def examine_node(plan: Plan, progress: Progress) -> Examined:
         busy=tuple(device.uuid or str(device.ordinal) for device in devices if not device.usable),
         endpoint=_endpoint(snapshot, over_nccl, patience) if plan.launch.tasks > 1 else Endpoint(),
         rdma_ports=sum(port.active for port in rdma.ports) if rdma else 0,
+        gpus_seen=len(cuda.devices) if cuda else None,
+        gpus_allotted=os.environ.get("SLURM_GPUS_ON_NODE"),
     )
     return Examined(snapshot, card)
 

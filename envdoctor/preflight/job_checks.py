@@ -1,5 +1,6 @@
 """Whether every node reported, and whether they are alike. An outcome's subject is the host list of its nodes."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from envdoctor.api import Action, Category, Outcome, check, count, fail, listed, ok, skip, table, warn
@@ -85,6 +86,24 @@ def _silences(roster: Roster, links: Links) -> Iterator[Outcome]:
         yield fail(summary, fix=_RESUBMIT, action=Action.DRAIN_NODE, subject=compress(links.lost))
 
 
+@check("job.gpu-count", Category.GPU_HARDWARE)
+def gpu_count(roster: Roster) -> Iterator[Outcome]:
+    """No node has fewer GPUs than most of those that were allotted as many."""
+    alike: dict[str | None, dict[str, int]] = {}
+    for node in roster.reported:
+        if node.card.gpus_seen:  # a node that sees none says why by itself
+            alike.setdefault(node.card.gpus_allotted, {})[node.name] = node.card.gpus_seen
+    if sum(map(len, alike.values())) < 3:
+        yield skip("Not examined: it takes three nodes with GPUs to outvote one.")
+    for seen in alike.values():
+        usual, votes = Counter(seen.values()).most_common(1)[0]
+        for number in sorted(set(seen.values())) if 2 * votes > len(seen) else ():
+            if number < usual:
+                names = compress(name for name in seen if seen[name] == number)
+                summary = f"CUDA sees {count(number, 'GPU')} on {names}, and {usual} on most nodes."
+                yield fail(summary, fix=_ALIKE, subject=names)
+
+
 def _drift_check(group: str, what: str, category: Category, action: Action, fix: str) -> Check:
     def compare(roster: Roster) -> Iterator[Outcome]:
         traits = {node.name: node.card.traits[group] for node in roster.reported if group in node.card.traits}
@@ -121,6 +140,7 @@ _ONE_SETTING = "Set these once, in the job's script. Look for a profile script o
 
 JOB_CHECKS = (
     roll_call,
+    gpu_count,
     _drift_check("driver", "driver", Category.DRIVER, Action.DRAIN_NODE, _ALIKE),
     _drift_check("gpus", "GPUs", Category.GPU_HARDWARE, Action.DRAIN_NODE, _ALIKE),
     _drift_check("nics", "NICs", Category.NETWORK, Action.DRAIN_NODE, _ALIKE),

@@ -61,6 +61,9 @@ class Card:
     busy: tuple[str, ...] = ()
     endpoint: Endpoint = Endpoint()
     rdma_ports: int = 0
+    #: How many GPUs CUDA sees, and how many Slurm allotted to the step on this node.
+    gpus_seen: int | None = None
+    gpus_allotted: str | None = None
     #: It has an MPI build of nccl-tests, and a launcher that lets it run.
     nccl_tests: bool = False
 

@@ -18,7 +18,6 @@ from envdoctor.report.text import (
     write_healthy,
     write_verdict,
 )
-from envdoctor.util.shell import command
 from envdoctor.util.text import count, listed, shorten
 
 #: Of the findings of one check that differ between nodes, this many are shown without --verbose.
@@ -59,8 +58,8 @@ def _conclusion(report: JobReport, fail_on: Status) -> str | None:
 
 
 def _exclusion(report: JobReport) -> str:
-    """Quoted where it has brackets, which a shell would match against files."""
-    return f"--exclude={command(compress(report.exclude))}"
+    """As a command line and an #SBATCH line both take it. A name holds nothing that needs quoting."""
+    return f"--exclude={compress(report.exclude)}"
 
 
 def write_job_report(page: Page, report: JobReport, fail_on: Status, verbose: bool = False) -> None:

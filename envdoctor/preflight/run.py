@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from envdoctor.inventory.interpreter import Asker
 from envdoctor.inventory.interpreter import interpreter as find_interpreter
 from envdoctor.model.codec import snapshot_to_json
-from envdoctor.model.fact import Unavailable
-from envdoctor.model.facts import Interpreter
+from envdoctor.model.fact import Level, Unavailable
+from envdoctor.model.facts import Interpreter, Torch
 from envdoctor.model.finding import Category, Finding, Status
 from envdoctor.model.report import Verdict
 from envdoctor.preflight.card import Examined, examine_node
@@ -105,7 +105,7 @@ def _lead(
 
 
 def _give_up(plan: Plan, task: Task, trouble: Exception, outlets: Outlets) -> int:
-    """Without torch, a node that has found its own fault knows the verdict. Without the first node, it does not."""
+    """A task without torch can tell the verdict, as the first node will miss it. One without the first node cannot."""
     examined = task.examined.result()
     report = _report_alone(plan, examined, trouble)
     if task.examiner:
@@ -114,9 +114,12 @@ def _give_up(plan: Plan, task: Task, trouble: Exception, outlets: Outlets) -> in
     if isinstance(trouble, NoStore):
         return Verdict.INCONCLUSIVE.exit_code
     meeting, by = Meeting(plan.launch, plan.port), plan.request.deadline.earlier(plan.margin)
+    missed = False
     while by.left and meeting.open_doors(min(1.0, by.left / 3)):  # an exit now might make the launcher kill the report
+        missed = True
         time.sleep(min(1.0, by.left))
-    return report.verdict.exit_code if task.examiner else Verdict.NOT_READY.exit_code
+    import_fails = examined.snapshot.get(Torch) and plan.request.level.includes(Level.STANDARD) and not task.examiner
+    return Verdict.NOT_READY.exit_code if missed or import_fails else report.verdict.exit_code
 
 
 def _alone(plan: Plan, examined: Examined) -> Roster:

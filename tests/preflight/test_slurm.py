@@ -1,0 +1,307 @@
+"""preflight under a real Slurm of four nodes, with real torch and real faults."""
+
+import json
+import shlex
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from envdoctor.preflight.launch import Launch
+from envdoctor.preflight.store import Meeting
+from tests.support.cli import ENVDOCTOR, ROOT
+from tests.support.jobs import PATH, PREFLIGHT, Slurm, failures, finish, start, wait_for, why_no_slurm
+from tests.support.schemas import validate
+
+pytestmark = pytest.mark.rig
+
+NODES = ["n1", "n2", "n3", "n4"]
+#: For faults that only the deadline can show. The level spares each node its import of torch.
+DEADLINE = 20
+WAITING = ["--level", "quick", "--timeout", DEADLINE]
+#: The links in full, and next to nothing of the nodes.
+LINKS = ["--only", "python.interpreter"]
+
+
+@pytest.fixture(scope="module")
+def rig(cpu_torch):
+    if reason := why_no_slurm():
+        pytest.skip(reason)
+    with Slurm(Path(tempfile.mkdtemp(prefix="slurm-"))) as slurm:  # munge's socket needs a short path
+        yield slurm
+
+
+@pytest.fixture
+def slurm(rig):
+    yield rig
+    rig("heal")
+    assert rig.processes() == []
+
+
+class Step:
+    """One srun of preflight. `before` is shell code for every task, which may set `wrap` to a command's prefix."""
+
+    def __init__(self, slurm, folder, *options, before="", tasks=4, srun=()):
+        self.folder = Path(tempfile.mkdtemp(dir=folder))
+        command = shlex.join([*PREFLIGHT, "--format", "json", *map(str, options)])
+        script = f"""node=$SLURMD_NODENAME; {before}
+            began=$SECONDS; $wrap {command}; code=$?
+            echo $code $((SECONDS - began)) > {self.folder}/$SLURM_PROCID; exit $code"""
+        self.process = start(slurm.argv("run", "srun", "-N4", f"-n{tasks}", *srun, "bash", "-c", script))
+
+    def finish(self):
+        result = finish(self.process)
+        ends = [path.read_text().split() for path in sorted(self.folder.iterdir())]
+        result.codes, result.seconds = [int(code) for code, _ in ends], [int(seconds) for _, seconds in ends]
+        assert "envdoctor: Internal error" not in result.err
+        if result.out:
+            validate("preflight", result.json)
+        return result
+
+
+@pytest.fixture
+def srun(slurm, tmp_path):
+    return lambda *options, **how: Step(slurm, tmp_path, *options, **how).finish()
+
+
+def signal_on(tmp_path, rank, signal):
+    """Options for a site's check that signals its own process, in the middle of the examination."""
+    (tmp_path / "checks").mkdir()
+    (tmp_path / "checks" / "fault.py").write_text(
+        "import os, signal, time\nfrom envdoctor.api import Category, check\n"
+        "@check('site.fault', Category.LAUNCH)\ndef fault():\n"
+        f"    if os.environ['SLURM_PROCID'] == '{rank}':\n"
+        f"        time.sleep(3)\n        os.kill(os.getpid(), signal.{signal})\n"
+    )
+    return ["--checks-dir", tmp_path / "checks"]
+
+
+@pytest.mark.parametrize("tasks", [4, 8])
+def test_a_healthy_job_is_ready_and_imports_torch_once_a_node(srun, tmp_path, tasks):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\ndef hook(event, args):\n    if event == 'import' and args[0] == 'torch.nn':\n"
+        f"        print(os.uname().nodename, os.getpid(), file=open('{tmp_path}/imports', 'a'))\n"
+        "sys.addaudithook(hook)\n"
+    )
+    result = srun("--report-dir", tmp_path / "kept", tasks=tasks, before=f"export PYTHONPATH={tmp_path}")
+
+    assert result.codes == [0] * tasks
+    assert result.json["nodes"] == [{"name": name, "verdict": "ready"} for name in NODES]
+    assert "allreduce correct over gloo on 4 nodes" in [one["summary"] for one in result.findings("pass")]
+    assert {one["id"] for one in result.alarms} == {"torch.build", "driver.present"}
+    assert sorted(line.split()[0] for line in set((tmp_path / "imports").read_text().splitlines())) == NODES
+    assert [json.loads(path.read_text())["target"] for path in sorted((tmp_path / "kept").iterdir())] == NODES
+
+
+def test_drift_on_the_first_node_names_the_first_node(srun):
+    result = srun(*LINKS, before="[ $node = n1 ] && export NCCL_ALGO=Tree")
+
+    [drift] = result.alarms
+    assert (drift["id"], drift["nodes"], drift["blame"]) == ("drift.settings", ["n1"], "launch")
+    assert (result.codes, result.json["exclude"]) == ([0] * 4, [])
+
+
+def test_a_node_that_is_cut_off_is_excluded_and_prints_its_own_findings(slurm, srun, tmp_path):
+    slurm("cut", "n3")
+    result = srun(*WAITING, "--exclude-file", tmp_path / "bad")
+
+    assert failures(result) == {("job.roll-call", "n3")}
+    assert result.codes == [1, 1, 3, 1]
+    assert max(result.seconds) <= DEADLINE + 2
+    assert (tmp_path / "bad").read_text() == "n3\n"
+    assert "n3: 1 node" in result.err
+
+
+def test_a_cut_pair_is_named_and_the_others_are_not(slurm, srun):
+    slurm("cut", "n2", "n3")
+    result = srun(*LINKS)
+
+    assert failures(result) == {("link.reach", "n2", "n3")}
+    assert (result.codes, result.json["exclude"]) == ([1] * 4, ["n2", "n3"])
+
+
+@pytest.mark.parametrize("signal", ["SIGKILL", "SIGSTOP"])
+def test_a_rank_that_is_killed_or_frozen_is_named(srun, tmp_path, signal):
+    result = srun(
+        *WAITING, *signal_on(tmp_path, 1, signal), before=f"[ $node = n2 ] && wrap='timeout -s KILL {DEADLINE}'"
+    )
+
+    assert failures(result) == {("job.roll-call", "n2")}
+    assert (result.codes, result.json["exclude"]) == ([1, 137, 1, 1], ["n2"])
+    assert max(result.seconds) <= DEADLINE + 2
+
+
+def test_a_second_task_that_never_starts_excludes_its_node(srun):
+    result = srun(*WAITING, tasks=8, before="[ $SLURM_PROCID = 5 ] && exit 1")
+
+    assert failures(result) == {("job.roll-call", "n3")}
+    assert (result.codes, result.json["exclude"]) == ([1] * 7, ["n3"])
+
+
+def test_a_rank_that_is_a_little_late_is_waited_for(srun):
+    assert srun(*LINKS, before="[ $node = n1 ] && sleep 5").codes == [0] * 4
+
+
+def test_a_rank_that_is_too_late_is_named(srun):
+    result = srun("--level", "static", "--timeout", 12, before="[ $node = n4 ] && sleep 12")
+
+    assert failures(result) == {("job.roll-call", "n4")}
+    assert result.codes == [1, 1, 1, 3]
+
+
+def test_a_node_that_freezes_in_the_allreduce_is_named_and_not_those_that_wait_for_it(srun, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\ndef hook(event, args):\n"
+        "    if event == 'compile' and str(args[1]).endswith('gloo_rank.py') and os.uname().nodename == 'n3':\n"
+        "        os.kill(os.getppid(), 19)\n        os.kill(os.getpid(), 19)\nsys.addaudithook(hook)\n"
+    )
+    before = f"export PYTHONPATH={tmp_path}; [ $node = n3 ] && wrap='timeout -s KILL 26'"
+    result = srun(*LINKS, "--timeout", 30, before=before)
+
+    assert failures(result) == {("job.roll-call", "n3")}
+    assert result.codes == [1, 1, 137, 1]
+
+
+def test_a_node_whose_torch_does_not_import_is_excluded_with_the_error(srun, tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch" / "__init__.py").write_text("raise ImportError('libcudnn.so.9: file too short')")
+    result = srun(before=f"[ $node = n3 ] && export PYTHONPATH={tmp_path}")
+
+    assert failures(result) == {("torch.import", "n3")}
+    assert "file too short" in result.findings("fail")[0]["summary"]
+    assert (result.codes, result.json["exclude"]) == ([1] * 4, ["n3"])
+
+
+@pytest.fixture
+def unloadable_torch(tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch" / "__init__.py").write_text("from torch._C import *")
+    (tmp_path / "torch" / "_C.so").write_text("cut short")
+    return f"export PYTHONPATH={tmp_path}"
+
+
+def test_a_node_that_cannot_even_load_the_store_is_named(srun, unloadable_torch):
+    result = srun("--timeout", 30, "--only", "torch.import", before=f"[ $node = n3 ] && {unloadable_torch}")
+
+    assert failures(result) == {("job.roll-call", "n3")}
+    assert (result.codes, result.json["exclude"]) == ([1] * 4, ["n3"])
+    assert "torch.import on n3" in result.err
+
+
+def test_an_image_whose_torch_does_not_load_excludes_nobody(srun, unloadable_torch):
+    result = srun("--only", "torch.import", before=unloadable_torch)
+
+    assert [(one["id"], one["blame"]) for one in result.findings("fail")] == [("torch.import", "image")]
+    assert (result.codes, result.json["exclude"]) == ([1] * 4, [])
+    assert max(result.seconds) < 60
+
+
+def test_when_the_first_node_is_killed_the_others_name_it(srun, tmp_path):
+    result = srun(*WAITING, "--output", tmp_path / "report", *signal_on(tmp_path, 0, "SIGKILL"))
+
+    assert result.codes == [137, 3, 3, 3]
+    assert result.err.count("job.store on n1") == 3
+    assert not (tmp_path / "report").exists()
+    assert max(result.seconds) <= DEADLINE + 2
+
+
+def test_a_first_node_that_is_cut_off_excludes_itself_alone(slurm, srun):
+    slurm("cut", "n1")
+    result = srun(*WAITING)
+
+    assert failures(result) == {("job.roll-call", "n1")}
+    assert (result.codes, result.json["exclude"]) == ([1, 3, 3, 3], ["n1"])
+
+
+def test_two_jobs_on_the_same_nodes_keep_apart(slurm, tmp_path):
+    drifts = "[ $node = n2 ] && export NCCL_ALGO=Tree"
+    steps = [Step(slurm, tmp_path, *LINKS, "--fail-on", "warn", before=before) for before in (drifts, "")]
+
+    assert [step.finish().codes for step in steps] == [[1] * 4, [0] * 4]
+
+
+def test_taken_ports_are_passed_over_and_a_taken_master_port_is_reported(srun, tmp_path):
+    ports = Meeting(Launch("srun", scope="7.0.")).ports
+    holder = f"""import socket, time, torch
+silent = [socket.create_server(('', port)) for port in ({ports[0]}, 29500)]
+other_job = torch.distributed.TCPStore('127.0.0.1', {ports[1]}, None, True, wait_for_workers=False)
+open('{tmp_path}/held', 'w'); time.sleep(200)"""
+    before = f"""export SLURM_JOB_ID=7 SLURM_STEP_ID=0 MASTER_PORT=29500
+        if [ $node = n1 ]; then python3 -c {shlex.quote(holder)} & trap "kill $!; wait" EXIT; fi
+        until [ -e {tmp_path}/held ]; do sleep 0.1; done"""
+    result = srun(*LINKS, before=before)
+
+    assert result.codes == [0] * 4
+    assert [(one["id"], one["nodes"]) for one in result.alarms] == [("job.master", ["n1"])]
+
+
+@pytest.mark.parametrize("node", ["n1", "n3"])
+def test_a_name_that_resolves_to_loopback_is_that_nodes_fault(slurm, srun, node):
+    hosts = slurm.folder / node / "hosts"
+    before = hosts.read_text()
+    hosts.write_text(before.replace(f"10.77.1.{node[1]} ", "127.0.1.1 "))
+    try:
+        result = srun(*LINKS)
+    finally:
+        hosts.write_text(before)
+
+    assert failures(result) == {("link.interface", node)}
+    assert "127.0.1.1" in result.findings("fail")[0]["summary"]
+    assert (result.codes, result.json["exclude"]) == ([1] * 4, [node])
+
+
+@pytest.fixture
+def sbatch(slurm, tmp_path):
+    """Runs an example. The rig has no containers, so its srun drops pyxis' flags and its apptainer only runs."""
+    tools = {
+        "envdoctor": f'exec {shlex.join(ENVDOCTOR)} "$1" {shlex.join(LINKS)} "${{@:2}}"',
+        "srun": 'for word; do shift; [[ $word = --container-* ]] || set -- "$@" "$word"; done; exec /usr/bin/srun "$@"',
+        "apptainer": 'while [[ $1 != *.sif ]]; do shift; done; exec "${@:2}"',
+    }
+    (tmp_path / "bin").mkdir()
+    for name, script in tools.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/bash\n{script}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    (tmp_path / "train.py").write_text(
+        "import os, torch, torch.distributed as dist\ndist.init_process_group('gloo')\n"
+        "total = torch.ones(1)\ndist.all_reduce(total)\nprint('trained on', os.uname().nodename, int(total))\n"
+    )
+
+    def run(example, nodes):
+        script = (ROOT / "examples" / example).read_text().replace("#SBATCH --gpus-per-node=8\n", "")
+        (tmp_path / example).write_text(script.replace("--nproc-per-node=gpu", "--nproc-per-node=1"))
+        argv = slurm.argv("run", "sbatch", f"--nodes={nodes}", example)
+        assert finish(start(argv, cwd=tmp_path, PATH=f"{tmp_path}/bin:{PATH}")).code == 0
+        wait_for(lambda: not slurm("run", "squeue", "-h").out, 200)
+        return "".join(path.read_text() for path in sorted(tmp_path.glob("slurm-*.out")))
+
+    return run
+
+
+@pytest.mark.parametrize("example", ["pyxis.sbatch", "apptainer.sbatch"])
+def test_the_sbatch_examples_go_on_to_train(sbatch, example):
+    log = sbatch(example, 2)
+
+    assert log.count("Ready: ") == 1
+    assert "trained on n1 2" in log
+
+
+def test_the_requeue_example_trains_without_the_bad_node(slurm, sbatch):
+    hosts = slurm.folder / "n2" / "hosts"
+    before = hosts.read_text()
+    hosts.write_text(before.replace("10.77.1.2 ", "127.0.1.1 "))
+    try:
+        log = sbatch("requeue.sbatch", 2)
+    finally:
+        hosts.write_text(before)
+
+    assert "--exclude=n2" in log
+    assert log.count("trained on") == 2
+    assert "trained on n2" not in log
+
+
+def test_a_batch_script_is_a_job_of_one(slurm, tmp_path):
+    command = shlex.join([*PREFLIGHT, "--level", "static", "--format", "json"])
+    slurm("run", "sbatch", "--wait", "-N4", "-n8", f"--output={tmp_path}/out", "--error=/dev/null", "--wrap", command)
+
+    assert json.loads((tmp_path / "out").read_text())["nodes"] == [{"name": "n1", "verdict": "ready"}]
