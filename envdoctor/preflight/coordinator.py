@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from envdoctor.preflight.messages import Answer, Card, Hello, Kind, Order, decode, decode_finding, encode
+from envdoctor.preflight.messages import Answer, Hello, Kind, Order, decode, encode, unpack
 from envdoctor.preflight.plan import AFTER_ROLL_CALL, Plan
 from envdoctor.preflight.roster import Roster, make_roster
 from envdoctor.preflight.sockets import knock, resolve
@@ -47,7 +47,7 @@ class Coordinator:
         keys = [f"{kind}/{rank}" for rank in range(launch.tasks) for kind in ("hello", "card")]
         for key, text in self._store.arrivals(keys, ends):
             kind, _, rank = key.partition("/")
-            if kind == "card" and (card := decode(text, Card)) and all(map(decode_finding, card.findings)):
+            if kind == "card" and (card := unpack(text)):
                 cards[int(rank)] = card
             elif kind == "hello" and (hello := decode(text, Hello)):
                 hellos[int(rank)] = hello

@@ -1,8 +1,11 @@
 """What tasks and the first node tell each other through the store. Whoever can reach it can write these."""
 
+import base64
 import json
+import sys
+import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import TypeVar
 
@@ -11,6 +14,8 @@ import cattrs
 from envdoctor.model.codec import to_json
 from envdoctor.model.finding import Finding, Word
 
+#: Bytes of a card, unpacked.
+CARD_LIMIT = 1 << 20
 T = TypeVar("T")
 _CONVERTER = cattrs.Converter(detailed_validation=False)
 
@@ -129,6 +134,21 @@ def decode(text: str, kind: type[T]) -> T | None:
         return _CONVERTER.structure(json.loads(text), kind)
     except Exception:
         return None
+
+
+def pack(card: Card) -> str:
+    return base64.b64encode(zlib.compress(encode(card).encode())).decode()
+
+
+def unpack(text: str) -> Card | None:
+    """None unless all of it can be read: a node must not pass on a part of its findings."""
+    try:
+        card = decode(zlib.decompressobj().decompress(base64.b64decode(text), CARD_LIMIT).decode(), Card)
+    except (ValueError, zlib.error):
+        return None
+    if card is None or not all(map(decode_finding, card.findings)):
+        return None
+    return replace(card, findings=tuple(map(sys.intern, card.findings)))
 
 
 @lru_cache(4096)

@@ -12,7 +12,7 @@ from typing import TypeVar
 from envdoctor.model.facts import Interpreter
 from envdoctor.preflight.allreduce import Share
 from envdoctor.preflight.card import Examined, examine_node, examine_task
-from envdoctor.preflight.messages import Answer, Hello, Kind, Order, decode, encode
+from envdoctor.preflight.messages import Answer, Hello, Kind, Order, decode, encode, pack
 from envdoctor.preflight.nccl_tests import mpi_build, run_nccl_tests
 from envdoctor.preflight.plan import Plan
 from envdoctor.preflight.sockets import knock, new_socket
@@ -81,7 +81,7 @@ class Task:
         with ExitStack() as stack:
             endpoint = replace(examined.card.endpoint, port=_listen(stack, examined.card.endpoint.address))
             card = replace(examined.card, endpoint=endpoint, nccl_tests=self._program is not None)
-            store.set({f"card/{rank}": encode(card)})
+            store.set({f"card/{rank}": pack(card)})
             round, last = 0, stack.enter_context(ExitStack())
             while True:
                 order = self._await_order(store, round)

@@ -41,13 +41,13 @@ def slurm(rig):
 class Step:
     """One srun of preflight. `before` is shell code for every task, which may set `wrap` to a command's prefix."""
 
-    def __init__(self, slurm, folder, *options, before="", tasks=4, srun=()):
+    def __init__(self, slurm, folder, *options, before="", tasks=4):
         self.folder = Path(tempfile.mkdtemp(dir=folder))
         command = shlex.join([*PREFLIGHT, "--format", "json", *map(str, options)])
         script = f"""node=$SLURMD_NODENAME; {before}
             began=$SECONDS; $wrap {command}; code=$?
             echo $code $((SECONDS - began)) > {self.folder}/$SLURM_PROCID; exit $code"""
-        self.process = start(slurm.argv("run", "srun", "-N4", f"-n{tasks}", *srun, "bash", "-c", script))
+        self.process = start(slurm.argv("run", "srun", "-N4", f"--ntasks-per-node={tasks // 4}", "bash", "-c", script))
 
     def finish(self):
         result = finish(self.process)

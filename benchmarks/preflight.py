@@ -1,0 +1,139 @@
+"""preflight on four Slurm nodes beside an srun that imports torch, and its first node in large simulated jobs.
+
+The simulated tasks are one process with a real connection each. The store, the roll call, the rounds, the checks, the
+merging and the report are the product's. The tasks do not examine or move data, and loopback has no latency.
+"""
+
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.measure import ENVDOCTOR, RIG, Cost, at_most, once, side_by_side
+from envdoctor.engine.plugins import load_plugins
+from envdoctor.model.facts import Interpreter
+from envdoctor.model.finding import Action, Category, Finding, Status
+from envdoctor.model.request import Request
+from envdoctor.preflight.card import examine_node
+from envdoctor.preflight.coordinator import Coordinator
+from envdoctor.preflight.launch import LOOPBACK, Launch
+from envdoctor.preflight.links import LinkTests
+from envdoctor.preflight.messages import Card, encode, pack
+from envdoctor.preflight.plan import Plan
+from envdoctor.preflight.render import write_job_report
+from envdoctor.preflight.run import OWN_CHECKS, judge_job
+from envdoctor.preflight.store import Meeting, open_store
+from envdoctor.probes.lab import Lab
+from envdoctor.report.page import Page
+from envdoctor.util.clock import Deadline
+from envdoctor.util.progress import Progress
+from tests.support.jobs import Slurm, why_no_slurm
+
+PYTHON = RIG / "cpu" / "bin" / "python"
+#: The numbers of the planted nodes: a broken GPU, no connection to others, and one that spoils the allreduce.
+BROKEN, CUT, SPOILER = 17, 100, 201
+
+TASKS = """
+import base64, json, resource, zlib
+from datetime import timedelta
+from envdoctor_probe import args, receive, send, torch_core
+resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+c10d, each, (broken, cut, spoiler) = torch_core.load(False)._distributed_c10d, args["each"], args["planted"]
+send("loaded")
+receive()
+stores = []
+for rank in range(args["tasks"]):
+    node = rank // each
+    store = c10d.PrefixStore(args["prefix"], c10d.TCPStore(*args["door"], None, False, timedelta(seconds=60)))
+    card = args["card"] if rank % each == 0 else args["other"]
+    card = dict(card, endpoint=dict(card["endpoint"], address="10.0.0.1", port=node + 1, namespace=str(node)))
+    if rank % each == 0:
+        card["findings"] = [*card["findings"], args["own"].replace("NODE", str(node))]
+        card["findings"] += [args["fault"]] * (node == broken)
+    store.set(f"hello/{rank}", json.dumps({"host": f"n{node}", "group": str(node)}))
+    store.set(f"card/{rank}", base64.b64encode(zlib.compress(json.dumps(card).encode())))
+    stores.append(store)
+for round in range(99):
+    orders = [json.loads(store.get(f"order/{round}/{rank}")) for rank, store in enumerate(stores)]
+    spoilt = orders[spoiler * each]["group"] if orders[spoiler * each]["kind"] == "allreduce" else None
+    for rank, (store, order) in enumerate(zip(stores, orders)):
+        unreached = ["no answer" * (cut in (rank // each, port - 1)) for _, port in order["peers"]]
+        error = "join: remote error" * (order["group"] == spoilt)
+        key = f"left/{rank}" if order["kind"] == "verdict" else f"answer/{round}/{rank}"
+        if order["kind"] != "rest":
+            store.set(key, json.dumps({"unreached": unreached, "error": error}))
+"""
+
+
+def simulate(nodes: int, each: int) -> None:
+    """Print the first node's seconds and megabytes, the bytes of a card, and the excluded nodes."""
+    launch = Launch("srun", tasks=nodes * each, first=(LOOPBACK,), scope=str(time.time()))
+    request = Request(python=str(PYTHON), deadline=Deadline.after(100), skip=("torch", "cudnn"))
+    plan = Plan(launch, request, load_plugins(), frozenset(check.id for check in OWN_CHECKS), 100)
+    gpus = tuple(f"GPU-{number:036}" for number in range(8))
+    card = replace(examine_node(plan, Progress()).card, gpus=gpus)
+    own = Finding("site.address", Category.NETWORK, Status.PASS, "node NODE")
+    fault = Finding("site.gpu", Category.GPU_HARDWARE, Status.FAIL, "A GPU broke.", action=Action.DRAIN_NODE)
+    with Lab({}, request.deadline) as lab:
+        store = open_store(lab, Interpreter(str(PYTHON)), Meeting(launch))
+        args = {"tasks": launch.tasks, "each": each, "door": store.door, "prefix": store.prefix[:-1]}
+        args |= {"card": json.loads(encode(card)), "other": json.loads(encode(Card(gpus=gpus)))}
+        args |= {"own": encode(own), "fault": encode(fault), "planted": (BROKEN, CUT, SPOILER)}
+        tasks = lab.start(TASKS, args=args, interpreter=Interpreter(str(PYTHON)))
+        tasks.receive()
+        tasks.send("go")
+        start, coordinator = time.perf_counter(), Coordinator(plan, store)
+        roster = coordinator.roll_call(Future())
+        report = judge_job(plan, roster, LinkTests(plan, coordinator, roster, Progress()).run())
+        write_job_report(Page(), report, Status.FAIL)
+        coordinator.release(report.verdict.exit_code, roster)
+        seconds = time.perf_counter() - start
+        status = Path(f"/proc/{store._child._process.pid}/status").read_text()
+    kilobytes = int(status.split("VmHWM:")[1].split()[0]) + resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(json.dumps([seconds, kilobytes * 1024 / 1e6, len(pack(card)), report.exclude]))
+
+
+def simulated(nodes: int, each: int = 1) -> Cost:
+    argv = [sys.executable, "-m", "benchmarks.preflight", str(nodes), str(each)]
+    seconds, megabytes, size, excluded = json.loads(subprocess.run(argv, stdout=subprocess.PIPE, check=True).stdout)
+    print(f"{nodes} nodes, {nodes * each} tasks: {Cost(seconds, megabytes)}, {size} bytes a card, excluded {excluded}")
+    if excluded != [f"n{number}" for number in (BROKEN, CUT, SPOILER)]:
+        sys.exit("These are not the planted nodes.")
+    return Cost(seconds, megabytes)
+
+
+def on_slurm() -> bool:
+    if reason := why_no_slurm():
+        print(f"NOT RUN four nodes under Slurm: {reason}")
+        return True
+    with Slurm(Path(tempfile.mkdtemp(prefix="slurm-"))) as slurm:
+        srun = slurm.argv("run", "srun", "-N4")
+        ours, peer = side_by_side(
+            lambda: once([*srun, *ENVDOCTOR, "preflight", "--python", PYTHON]),
+            lambda: once([*srun, PYTHON, "-c", "import torch"]),
+            rounds=3,
+        )
+    print(f"four nodes: preflight {ours.seconds:.1f} s, import torch {peer.seconds:.1f} s")
+    return at_most("four nodes against an srun that imports torch", ours.seconds / peer.seconds, 2.5)
+
+
+def main() -> int:
+    met = [on_slurm()]
+    small, large, double = simulated(256), simulated(1024), simulated(2048)
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[1] > 17000:
+        simulated(2048, 8)
+    met += [
+        at_most("1,024 nodes gathered and judged", large.seconds, 10, "s"),
+        at_most("1,024 nodes, the first node and its store", large.megabytes, 500, "MB"),
+        at_most("time for each node, 2,048 against 256", double.seconds / small.seconds / 8, 1.5),
+    ]
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(simulate(*map(int, sys.argv[1:])) if sys.argv[1:] else main())

@@ -1,0 +1,273 @@
+"""From the tasks' cards, through the tests of the links, to the report. The network is a function."""
+
+import json
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from envdoctor.engine.plugins import Plugins
+from envdoctor.model.codec import document
+from envdoctor.model.fact import Level
+from envdoctor.model.finding import Action, Category, Finding, Status
+from envdoctor.model.policy import Floors, Policy, Waiver
+from envdoctor.model.request import Request
+from envdoctor.preflight import render
+from envdoctor.preflight.launch import Launch
+from envdoctor.preflight.links import LinkTests
+from envdoctor.preflight.messages import Answer, Card, Endpoint, Hello, Kind, Order, decode, encode, pack, unpack
+from envdoctor.preflight.plan import Plan
+from envdoctor.preflight.roster import Node, make_roster
+from envdoctor.preflight.run import OWN_CHECKS, judge_job
+from envdoctor.preflight.sockets import NO_ANSWER, REFUSED
+from envdoctor.report.page import Page
+from envdoctor.util.progress import Progress
+from tests.support.schemas import validate
+
+PASSED = Finding("site.check", Category.LIBRARY, Status.PASS, "fine")
+
+
+def card(action=None, summary="It broke.", status=Status.FAIL, traits=(), **fields):
+    finding = replace(PASSED, status=status, summary=summary, action=action, fix="Mend it.") if action else PASSED
+    usual = {"settings": {"NCCL_DEBUG": "WARN"}, "image": {"the image": "ngc 25.01"}, "driver": {"the driver": "580"}}
+    return Card(True, (encode(finding),), usual | dict(traits), gpus=("a", "b"), **fields)
+
+
+class Network:
+    """Answers the first node's orders. Nodes are numbered from 1, and have one task each."""
+
+    seconds_left = 100
+
+    def __init__(self, cut=lambda one, other: False, speed=lambda nodes: 40.0, answer=lambda nodes: Answer()):
+        self.cut, self.speed, self.answer, self.lost = cut, speed, answer, set()
+
+    def play(self, orders, seconds):
+        return {rank: self._answer(rank + 1, order, orders) for rank, order in orders.items()}
+
+    def _answer(self, node, order, orders):
+        if order.kind is Kind.REACH:
+            return Answer(unreached=tuple(NO_ANSWER * self.cut(node, port) for _, port in order.peers))
+        group = {rank + 1 for rank, other in orders.items() if other.group == order.group}
+        return replace(self.answer(group), bandwidth=self.speed(group) if order.timed else None)
+
+
+def judged(cards, network=None, knock=NO_ANSWER, named=True, **options):
+    """None in place of a card is a node that never joins."""
+    hosts = tuple(f"n{number + 1}" for number in range(len(cards)))
+    launch = Launch("srun", tasks=len(cards), hosts=hosts if named else ())
+    plan = Plan(launch, Request(**options), Plugins(), frozenset(check.id for check in OWN_CHECKS), 100)
+    ends = [Endpoint("nccl", "eth0", f"10.0.0.{at}", port=at + 1, namespace=host) for at, host in enumerate(hosts)]
+    present = {rank: replace(one, endpoint=ends[rank]) for rank, one in enumerate(cards) if one}
+    roster = make_roster(launch, {rank: Hello(hosts[rank], hosts[rank]) for rank in present}, present)
+    roster = replace(roster, knocks=dict.fromkeys(roster.unheard, knock))
+    report = judge_job(plan, roster, LinkTests(plan, network or Network(), roster, Progress()).run())
+    validate("preflight", json.loads(document(report)))
+    return report
+
+
+def alarms(report):
+    return [(one.id, " ".join(one.nodes), one.blame) for one in report.findings if one.blame]
+
+
+def text(report):
+    page = Page()
+    render.write_job_report(page, report, Status.FAIL)
+    return str(page)
+
+
+GOOD = card()
+OTHER_SETTINGS, OTHER_IMAGE = {"settings": {"NCCL_DEBUG": "INFO"}}, {"image": {"the image": "ngc 24.10"}}
+
+
+def test_a_healthy_job():
+    report = judged([GOOD] * 4)
+
+    assert (report.verdict, alarms(report)) == ("ready", [])
+    assert "allreduce correct over nccl on 8 GPUs of 4 nodes" in text(report)
+    assert "--exclude" not in text(report)
+
+
+@pytest.mark.parametrize(
+    ("cards", "blame", "exclude"),
+    [
+        ([card(Action.DRAIN_NODE), GOOD, GOOD], "node", "n1"),
+        ([card(Action.DRAIN_NODE)] * 2 + [GOOD], "node", "n1 n2"),
+        ([card(Action.DRAIN_NODE)], "node", "n1"),
+        ([card(Action.DRAIN_NODE)] * 3, "launch", ""),
+        ([card(Action.FIX_IMAGE)], "image", ""),
+        ([card(Action.FIX_IMAGE)] * 3, "image", ""),
+        ([card(Action.FIX_IMAGE)] * 2 + [GOOD], "image", ""),
+        ([GOOD, card(Action.FIX_IMAGE), GOOD], "node", "n2"),
+        ([GOOD, card(Action.FIX_IMAGE, traits=OTHER_IMAGE), GOOD], "image", ""),
+        ([card(Action.FIX_LAUNCH)] * 3, "launch", ""),
+        ([GOOD, GOOD, card(Action.FIX_LAUNCH)], "node", "n3"),
+        ([GOOD, GOOD, card(Action.FIX_LAUNCH, traits=OTHER_SETTINGS)], "launch", ""),
+    ],
+)
+def test_only_a_nodes_own_fault_excludes_it(cards, blame, exclude):
+    report = judged(cards)
+
+    assert [one.blame for one in report.findings if one.status is Status.FAIL] == [blame]
+    assert (report.verdict, " ".join(report.exclude)) == ("not-ready", exclude)
+
+
+def test_equal_findings_are_said_once_and_the_report_ends_with_the_exclusion():
+    report = text(judged([card(Action.DRAIN_NODE) if number in (3, 7, 8, 9) else GOOD for number in range(1, 13)]))
+
+    assert report.count("It broke.") == 1
+    assert report.endswith("To blame: nodes n[3,7-9].\n--exclude=n[3,7-9]\n")
+
+
+def test_many_findings_of_one_kind_are_cut_short_but_all_their_nodes_are_named():
+    report = text(judged([card(Action.DRAIN_NODE, f"GPU {number} broke.") for number in range(9)] + [GOOD]))
+
+    assert report.count(" broke.") == render.MOST_ALIKE
+    assert "site.check on n[6-9]" in report
+
+
+@pytest.mark.parametrize(("fail_on", "exclude"), [(Status.FAIL, ()), (Status.WARN, ("n1",))])
+def test_drift_names_the_minority_even_if_that_is_the_first_node(fail_on, exclude):
+    report = judged([card(traits={"driver": {"the driver": "550"}}), GOOD, GOOD], fail_on=fail_on)
+
+    assert (alarms(report), report.exclude) == ([("drift.driver", "n1", "node")], exclude)
+    assert "n1 differs in the driver: 550, against 580 on most nodes." in text(report)
+
+
+def test_drift_without_a_majority_excludes_nobody():
+    report = judged([GOOD, card(traits={"driver": {"the driver": "550"}})], fail_on=Status.WARN)
+
+    assert (report.verdict, report.exclude) == ("not-ready", ())
+
+
+@pytest.mark.parametrize(("allotted", "exclude"), [("8", ("n3",)), ("4", ())])
+def test_fewer_gpus_fail_unless_fewer_were_allotted(allotted, exclude):
+    whole = card(gpus_seen=8, gpus_allotted="8")
+
+    assert judged([whole, whole, card(gpus_seen=4, gpus_allotted=allotted)]).exclude == exclude
+
+
+@pytest.mark.parametrize(
+    ("cards", "knock", "exclude"),
+    [
+        ([GOOD, None], REFUSED, ("n2",)),
+        ([GOOD, None, GOOD, None], NO_ANSWER, ("n2", "n4")),
+        ([GOOD, None, None], NO_ANSWER, ("n1",)),
+        ([GOOD, None, None], REFUSED, ()),
+    ],
+)
+def test_nodes_that_never_report(cards, knock, exclude):
+    report = judged(cards, knock=knock)
+
+    assert (report.verdict, report.exclude) == ("not-ready", exclude)
+
+
+def test_a_missing_rank_whose_host_is_not_known_is_named_but_not_given_to_slurm():
+    report = judged([GOOD, None, GOOD], named=False)
+
+    assert (alarms(report), report.exclude) == ([("job.roll-call", "rank1", "launch")], ())
+
+
+@pytest.mark.parametrize(
+    ("size", "cut", "exclude"),
+    [
+        (4, lambda one, other: other == 3, "n3"),
+        (4, lambda *pair: set(pair) == {2, 3}, "n2 n3"),
+        (8, lambda one, other: (one < 3) != (other < 3), "n1 n2"),
+        (100, lambda *pair: 50 in pair, "n50"),
+        (4, lambda *pair: True, ""),
+        (2, lambda *pair: True, ""),
+    ],
+)
+def test_connections(size, cut, exclude):
+    report = judged([GOOD] * size, Network(cut))
+
+    assert [id for id, _, _ in alarms(report)] == ["link.reach"]
+    assert " ".join(report.exclude) == exclude
+
+
+def test_a_node_that_hangs_the_allreduce_is_found_though_all_say_the_same():
+    network = Network(answer=lambda nodes: Answer("join: not finished", hung=True) if 5 in nodes else Answer())
+
+    assert alarms(judged([GOOD] * 7, network)) == [("link.allreduce", "n5", "node")]
+
+
+def test_an_allreduce_that_had_little_time_is_inconclusive():
+    network = Network(answer=lambda nodes: Answer("join: not finished", hung=True))
+    network.seconds_left = 6
+
+    assert judged([GOOD] * 4, network).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("floor", "verdict", "exclude"), [(None, "ready", ()), (5.0, "ready", ()), (30.0, "not-ready", ("n2",))]
+)
+def test_a_straggler_is_judged_against_its_peers_and_the_floor(floor, verdict, exclude):
+    network, policy = Network(speed=lambda nodes: 10.0 if 2 in nodes else 40.0), Policy(bandwidth=Floors(network=floor))
+    report = judged([GOOD] * 4, network, level=Level.FULL, policy=policy)
+
+    assert (alarms(report), report.verdict, report.exclude) == ([("link.bandwidth", "n2", "node")], verdict, exclude)
+
+
+def test_nodes_that_are_equally_slow_are_no_stragglers():
+    assert alarms(judged([GOOD] * 5, Network(speed=lambda nodes: 0.1), level=Level.FULL)) == []
+
+
+@pytest.mark.parametrize(("ports", "name", "alarmed"), [(8, "Socket", True), (8, "IB", False), (0, "Socket", False)])
+def test_sockets_on_a_cluster_with_rdma(ports, name, alarmed):
+    report = judged([card(rdma_ports=ports)] * 2, Network(answer=lambda nodes: Answer(network=name)))
+
+    assert alarms(report) == [("link.sockets", "n1 n2", "launch")] * alarmed
+
+
+def test_a_site_can_waive_a_check_of_the_job():
+    policy = Policy(waive=(Waiver("drift.*", "mixed partition"),))
+
+    assert alarms(judged([GOOD, GOOD, card(traits=OTHER_SETTINGS)], policy=policy)) == []
+
+
+@pytest.mark.parametrize(
+    ("views", "seats"),
+    [
+        (["abc"], [(0, 0), (0, 1), (0, 2)]),
+        (["ab", "ab"], [(0, 0), (1, 1)]),
+        (["a", "b"], [(0, 0), (1, 0)]),
+        (["a", "a"], [(0, 0)]),
+    ],
+)
+def test_each_gpu_is_used_once_by_a_task_that_sees_it(views, seats):
+    cards = {rank: Card(rank == 0, gpus=tuple(view)) for rank, view in enumerate(views)}
+
+    assert Node("n1", tuple(cards), cards).seats() == seats
+
+
+def test_text_from_a_node_stays_text_in_every_format():
+    report = judged([GOOD, card(Action.DRAIN_NODE, "\x1b[2J <b>@all</b> \x00")])
+    [failure] = ElementTree.fromstring(render.as_junit(report, Status.FAIL)).findall("*[@name='n2']/*/failure")
+
+    assert failure.get("message") == r"\x1b[2J <b>@all</b> \x00"
+    assert "\x1b" not in text(report)
+    assert r"\<b\>@&#8203;all" in render.as_markdown(report, Status.FAIL)
+
+
+def test_a_card_that_is_damaged_or_too_large_counts_as_no_report():
+    spoilt = [pack(GOOD)[:-20], "junk!", pack(replace(GOOD, findings=("{}",))), pack(card(about=("x" * (2 << 20),)))]
+
+    assert unpack(pack(GOOD)) == GOOD
+    assert [unpack(text) for text in spoilt] == [None] * 4
+
+
+FIELDS = st.sampled_from(["kind", "seats", "peers", "findings", "traits", "endpoint", "port", "host", "group", "left"])
+VALUES = st.recursive(
+    st.none() | st.integers() | st.floats() | st.text(max_size=5) | st.just("reach"),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(FIELDS, inner, max_size=4),
+    max_leaves=8,
+)
+
+
+@given(VALUES.map(json.dumps) | st.text(), st.sampled_from([Hello, Card, Order, Answer]))
+def test_whatever_is_in_the_store_is_a_message_or_nothing(text, kind):
+    message = decode(text, kind)
+
+    assert message is None or encode(decode(encode(message), kind)) == encode(message)
