@@ -23,7 +23,9 @@ def broken(tmp_path):
 
 def test_a_shell_is_a_job_of_one(tmp_path):
     (tmp_path / "bad").write_text("from an earlier run")
-    result = envdoctor(*QUICK, "--format=json", "--exclude-file", tmp_path / "bad", "--report-dir", tmp_path / "a" / "b")
+    result = envdoctor(
+        *QUICK, "--format=json", "--exclude-file", tmp_path / "bad", "--report-dir", tmp_path / "a" / "b"
+    )
     [node] = result.json["nodes"]
 
     validate("preflight", result.json)

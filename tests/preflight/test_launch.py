@@ -64,7 +64,9 @@ def test_nodes_go_by_their_schedulers_names():
 def test_mpirun_under_kubeflow_takes_the_first_host_of_the_hostfile(tmp_path):
     (tmp_path / "hosts").write_bytes(b"# workers\r\n\r\nworker-0.job slots=2\r\nworker-1.job slots=2\r\n")
 
-    assert find_launch(variables(f"{OMPI} OMPI_MCA_orte_default_hostfile={tmp_path}/hosts"), "w").first == ("worker-0.job",)
+    assert find_launch(variables(f"{OMPI} OMPI_MCA_orte_default_hostfile={tmp_path}/hosts"), "w").first == (
+        "worker-0.job",
+    )
 
 
 @pytest.mark.parametrize(
