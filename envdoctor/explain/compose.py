@@ -8,7 +8,7 @@ from envdoctor.explain.answer import Evidence, Explanation, Item
 from envdoctor.explain.exceptions import is_unknown
 from envdoctor.explain.job import Job
 from envdoctor.explain.lines import Line
-from envdoctor.explain.phrases import fold
+from envdoctor.explain.phrases import shape
 from envdoctor.explain.reason import Verdict
 from envdoctor.explain.scan import Hit, Scan, Sighting
 from envdoctor.explain.signatures import Role
@@ -42,7 +42,7 @@ def compose(verdict: Verdict, scan: Scan) -> Explanation:
 def _known_cause(cause: Sighting, verdict: Verdict, scan: Scan) -> Item:
     signature = cause.signature
     wordings = _first_of_each(cause.hits, lambda hit: hit.wording)
-    variants = _first_of_each(cause.hits, lambda hit: fold(hit.line.message.encode()))
+    variants = _first_of_each(cause.hits, lambda hit: shape(hit.line.message.encode()))
     own = [*wordings, *(line for line in variants[:3] if line not in wordings)]
     context = [_nearest(scan.context.get(text, ()), cause.first) for text in (*signature.needs, *signature.cite)]
     agreeing = [

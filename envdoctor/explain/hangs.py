@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from envdoctor.explain.job import Job, Position
+from envdoctor.explain.job import Job, Position, Wait
 from envdoctor.explain.lines import Line
 from envdoctor.model.finding import Category
 from envdoctor.util.text import listed
@@ -58,11 +58,12 @@ def _slow_preparation(job: Job) -> Hang | None:
 
 def _mismatch(job: Job) -> Hang | None:
     waits = {rank: wait for rank, wait in job.waits.items() if wait.operation not in _PAIRWISE}
-    operations = Counter(wait.operation for wait in waits.values())
+    calls = {rank: _call(wait) for rank, wait in waits.items()}
+    operations = Counter(calls.values())
     if len(operations) < 2 or len({wait.sequence for wait in waits.values()}) > 1:
         return None
-    odd = [rank for rank, wait in waits.items() if operations[wait.operation] == 1]
-    examples = {wait.operation: wait for wait in waits.values()}.values()
+    odd = [rank for rank, call in calls.items() if operations[call] == 1]
+    examples = {call: waits[rank] for rank, call in calls.items()}.values()
     return Hang(
         "hang.mismatched-collectives",
         Category.APPLICATION,
@@ -72,6 +73,12 @@ def _mismatch(job: Job) -> Hang | None:
         tuple(wait.line for wait in examples),
         odd[0] if len(odd) == 1 else None,
     )
+
+
+def _call(wait: Wait) -> str:
+    """What must be the same on every rank."""
+    sized = wait.elements and wait.operation in ("ALLREDUCE", "BROADCAST")
+    return f"{wait.operation} of {wait.elements} elements" if sized else wait.operation
 
 
 def _lagging(job: Job) -> Hang | None:

@@ -27,6 +27,8 @@ class Wait:
     line: Line
     sequence: int
     operation: str
+    #: Old releases do not give it.
+    elements: str | None
     seconds: float
 
 
@@ -113,9 +115,13 @@ class Job:
             self.transports.setdefault(found[1] if found[1].isupper() else "SHM", line)
 
     def _wait(self, line: Line) -> None:
-        found = re.search(r"SeqNum=(\d{1,18}), OpType=(\w+).{0,200}?Timeout\(ms\)=(\d{1,18})", line.message)
+        found = re.search(
+            r"SeqNum=(\d{1,18}), OpType=(\w+)(?:, NumelIn=(\d{1,20}))?.{0,200}?Timeout\(ms\)=(\d{1,18})", line.message
+        )
         if found and len(self.waits) < _MOST:
-            self.waits.setdefault(self.rank_of(line), Wait(line, int(found[1]), found[2], int(found[3]) / 1000))
+            self.waits.setdefault(
+                self.rank_of(line), Wait(line, int(found[1]), found[2], found[3], int(found[4]) / 1000)
+            )
 
     def _position(self, line: Line) -> None:
         found = re.search(
@@ -156,12 +162,12 @@ def _version_reader(component: str, pattern: str) -> Reader:
 READERS: dict[Phrase, Reader] = {
     phrase: reader
     for text, reader in {
-        "rank {#} nranks {#} cudaDev": Reader(Job._communicator, most=_MOST // 2),
-        "{host :|rank : * (local_rank|exitcode : * (pid}": Reader(Job._table),
+        "rank {#} nranks {#} cudaDev": Reader(Job._communicator, most=_MOST // 4),
+        "{host :|rank : * (local_rank|exitcode : * (pid}": Reader(Job._table, most=1000),
         "via {P2P/|SHM/|NET/|direct shared memory}": Reader(Job._transport, most=10),
         "WorkNCCL(SeqNum=*ran for": Reader(Job._wait),
         "last enqueued {NCCL |}work:": Reader(Job._position),
-        "examples/s]": Reader(Job._bar, most=10 * _MOST),
+        "examples/s]": Reader(Job._bar, most=2 * _MOST),
         **{text: _version_reader(component, pattern) for component, (text, pattern) in _VERSIONS.items()},
     }.items()
     for phrase in parse(text)

@@ -18,7 +18,8 @@ _PREFIXES = [
         r" {0,6}(?P<task>\d{1,7}):(?: |$)",  # srun --label
         r"\[[\w@.-]{1,80},(?P<task>\d{1,7})\] ?<std(?:out|err)>: ?",  # Open MPI
         r"\[(?P<task>\d{1,7})\](?:<std(?:out|err)>: ?| (?!NCCL|\S+:\d+ NCCL))",  # Horovod, MPICH
-        r"\([\w.<> -]{1,80}?(?: rank=(?P<rank>\d{1,7}))? pid=(?P<pid>\d{1,9})(?:, ip=(?P<host>[\w.:]{1,45}))?\) ?",  # Ray, vLLM
+        # Ray, vLLM
+        r"\([\w.<> -]{1,80}?(?: rank=(?P<rank>\d{1,7}))? pid=(?P<pid>\d{1,9})(?:, ip=(?P<host>[\w.:]{1,45}))?\) ?",
         rf"(?:{_SYSLOG}|{_ISO}) {_HOST} (?:kernel|[\w.@-]{{1,80}}\[\d+\]): ?",  # journald
         rf"\[?{_ISO}\]?:? ?(?:std(?:out|err) [FP] ?)?",  # kubectl --timestamps, CRI
         r"\[pod/(?P<host>[\w.-]{1,253})/[\w.-]{1,63}\] ?",  # kubectl --prefix

@@ -16,14 +16,18 @@ _GAP = re.compile(r"(\*|\{#\}|\{[a-z]+\}|^\^|\$$)")
 _GAP_PATTERNS = {"*": ".{0,400}?", "{#}": r"-?\d{1,20}", "^": r"(?:^|[:|\])]|\dz) ?", "$": r"\s*$"}
 _MOST_WORDINGS = 200
 _MOST_WILDCARDS = 3
-_SHORTEST_ANCHOR = 2
-_FOLD = bytes(byte if byte == 10 or 97 <= byte <= 122 else 32 for byte in bytes(range(256)).lower())
-_DIGITS = string.hexdigits.encode()
+_SHORTEST_ANCHOR = 3
+_LETTERS = bytes(byte if byte == 10 or 97 <= byte <= 122 else 32 for byte in bytes(range(256)).lower())
 
 
-def fold(text: bytes) -> bytes:
-    """Lower-case letters and line ends, without hexadecimal digits, and blanks for all else. Most lines fold alike."""
-    return text.translate(_FOLD, _DIGITS)
+def letters(text: bytes) -> bytes:
+    """Lower-case letters and line ends, with blanks for all else."""
+    return text.translate(_LETTERS)
+
+
+def shape(text: bytes) -> bytes:
+    """The same without hexadecimal digits, so that lines that differ in numbers and addresses have one shape."""
+    return text.translate(_LETTERS, string.hexdigits.encode())
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,22 +52,27 @@ class Phrase:
 
     @cached_property
     def anchor(self) -> bytes:
-        """The longest run of letters that a matching line holds, once it is folded and its blanks are dropped."""
-        return max((fold(part.encode()).replace(b" ", b"") for part in self._parts[::2]), key=len)
+        """The longest run of letters that a matching line holds, once all else is dropped."""
+        return max((letters(part.encode()).replace(b" ", b"") for part in self._parts[::2]), key=len)
 
     @cached_property
     def words(self) -> frozenset[bytes]:
         """Whole words of any matching line. An outer one counts only for want of others: output runs together."""
         words = b"?".join(
-            fold(part.encode()) for part in _GAP.split(self.text.removeprefix("^").removesuffix("$"))[::2]
+            letters(part.encode()) for part in _GAP.split(self.text.removeprefix("^").removesuffix("$"))[::2]
         ).split()
         inner = [word for word in words[1:-1] if word.isalpha()]
         return frozenset(inner or [word for word in words if word.isalpha()][-1:])
 
     @cached_property
-    def spelling(self) -> list[bytes]:
-        """Its runs of letters, unfolded."""
-        return re.findall(rb"[a-z]+", " ".join(self._parts[::2]).lower().encode())
+    def runs(self) -> list[bytes]:
+        """Every run of letters in it."""
+        return letters(" ".join(self._parts[::2]).encode()).split()
+
+    @cached_property
+    def has_number(self) -> bool:
+        """Whether lines of one shape can differ in matching it."""
+        return bool(re.search(r"(?<![A-Za-z\d])\d", self.text))
 
     @cached_property
     def pattern(self) -> re.Pattern[bytes]:

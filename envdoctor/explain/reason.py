@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from envdoctor.explain.exceptions import classify, is_unknown
 from envdoctor.explain.job import Job
+from envdoctor.explain.lines import Line
 from envdoctor.explain.scan import Hit, Scan, Sighting
 from envdoctor.explain.signatures import Role
 from envdoctor.explain.tracebacks import Raised
@@ -13,8 +14,9 @@ from envdoctor.model.finding import Category
 #: After this, torch aborts the communicator, and kernels run on with whatever is in their buffers.
 _TIMEOUT = "watchdog.timeout"
 _UNKNOWN_WARNING = "nccl.warn"
-#: A job that reports this many training steps after an error has survived it.
-_STEPS_TO_SURVIVE = 20
+#: A job has survived an error if it reports this many training steps before its next sign of failure. Ranks that die
+#: flush their buffered output, so it takes far more if that sign could be the error's own consequence.
+_STEPS_TO_SURVIVE = {Role.CAUSE: 20, Role.SYMPTOM: 20, Role.SECONDARY: 1000, Role.CONSEQUENCE: 1000}
 #: A handled error is taken for the cause if the job's end follows within this many lines.
 _SHORTLY = 30
 
@@ -42,7 +44,7 @@ def judge(scan: Scan) -> Verdict:
     warnings = _without(warnings, aftermath)
     cause = _choose(_without(failures, aftermath), warnings)
     if not scan.job.waits and (not cause or cause.signature.id == _UNKNOWN_WARNING):
-        cause = _last_word(warnings, scan) or cause
+        cause = _last_word(warnings, bool(failures), scan) or cause
     aftermath = [one for one in aftermath if one in failures]
     warnings = [one for one in (*warnings, *survived) if one.signature.role is not Role.CONSEQUENCE]
     chosen = [cause] if cause else []
@@ -55,19 +57,27 @@ def _established(scan: Scan) -> list[Sighting]:
     refined = [one for one in sightings if any(scan.context.get(text) for text in one.signature.needs)]
     taken = {(hit.line.file, hit.line.number) for one in refined for hit in one.hits}
     plain = [one for one in sightings if not one.signature.needs and (one.first.file, one.first.number) not in taken]
-    ends = any(one.signature.role is Role.CONSEQUENCE and not one.handled for one in sightings)
+    signs = [one for one in (*refined, *plain) if one.signature.role.is_failure and not one.handled]
     exceptions: dict[tuple[str, bool], Sighting] = {}
     for raised in scan.tracebacks.raised:
         line = raised.lines[0]
         if raised.known or any((link.file, link.number) in taken for link in raised.lines):
             continue
-        handled = raised.ignored or (raised.caught and not ends and scan.steps[line.file] > line.steps)
+        handled = raised.ignored or (raised.caught and _went_on_after(line, signs, scan))
         kind = raised.headline.partition(":")[0]
         sighting = exceptions.setdefault((kind, handled), Sighting(classify(raised), handled=handled))
         sighting.count += 1
         sighting.last_steps[line.file] = line.steps
         sighting.hits += _hits_of(raised) if not sighting.hits else [Hit(line, kind)]
     return [*refined, *plain, *exceptions.values()]
+
+
+def _went_on_after(caught: Line, signs: Sequence[Sighting], scan: Scan) -> bool:
+    """Whether an exception that was caught was not the end: something else was, or training followed."""
+    if any(one.signature.role is Role.CAUSE and not one.signature.general for one in signs):
+        return True
+    ends = [one.first.steps if one.first.file == caught.file else caught.steps for one in signs]
+    return min(ends) - caught.steps >= _STEPS_TO_SURVIVE[Role.CAUSE] if ends else scan.steps[caught.file] > caught.steps
 
 
 def _hits_of(raised: Raised) -> list[Hit]:
@@ -94,9 +104,9 @@ def _was_survived(sighting: Sighting, failures: Sequence[Sighting]) -> bool:
     """Training went on well beyond its last line, and then something else went wrong."""
     return all(
         any(
-            other.first.file == file and other.first.steps - steps >= _STEPS_TO_SURVIVE
+            other.first.file == file and other.first.steps - steps >= _STEPS_TO_SURVIVE[other.signature.role]
             for other in failures
-            if other.signature.role is not Role.CONSEQUENCE and not sighting.signature.brings_about(other.signature)
+            if not sighting.signature.brings_about(other.signature)
         )
         for file, steps in sighting.last_steps.items()
     )
@@ -125,13 +135,16 @@ def _is_aftermath(sighting: Sighting, failures: Sequence[Sighting], job: Job) ->
     return signature.aftermath or signature.role is Role.SECONDARY
 
 
-def _last_word(warnings: Sequence[Sighting], scan: Scan) -> Sighting | None:
+def _last_word(warnings: Sequence[Sighting], failed: bool, scan: Scan) -> Sighting | None:
     """A warning that can end a job, and that the job is not seen to outlive."""
 
     def outlived(one: Sighting) -> bool:
+        if any(scan.context.get(text) for text in one.signature.unless):
+            return True
+        if one.signature.general:  # it may as well be noise at a healthy job's end
+            return _trained_after(one, scan) or (one.first.steps > 0 and not failed)
         # The known ones come at start-up, so training steps before one of those are another run's.
-        started_later = one.signature.general or not one.first.steps
-        return started_later and _trained_after(one, scan)
+        return not one.first.steps and _trained_after(one, scan)
 
     candidates = [one for one in warnings if one.signature.can_end and not outlived(one)]
     return min(candidates, key=lambda one: one.signature.category is Category.UNKNOWN, default=None)

@@ -8,16 +8,18 @@ from dataclasses import dataclass, field, replace
 from envdoctor.explain import phrases
 from envdoctor.explain.job import READERS, Job
 from envdoctor.explain.lines import Line, parse_line, time_in
-from envdoctor.explain.phrases import Phrase
+from envdoctor.explain.phrases import Phrase, shape
 from envdoctor.explain.sieve import Block, Sieve
 from envdoctor.explain.signatures import Role, Signature
 from envdoctor.explain.tracebacks import CUE, Tracebacks
 from envdoctor.model.finding import Category
 from envdoctor.util.secrets import redact
 
-#: Of each wording in each file, this many lines are read closely; the rest are counted.
+#: In each file, this many lines of one shape are read closely, and this many of one wording; the rest are counted.
 _READ_CLOSELY = 24
+_MOST_VARIANTS = 2000
 _MOST_HITS = 48
+_MOST_KINDS = 10_000
 #: Of a longer line, only this much around the match is kept.
 _EXCERPT = 2000
 _LOOK_BACK = 30
@@ -74,7 +76,7 @@ class Scan:
 
     def __init__(self, signatures: Sequence[Signature]) -> None:
         self.sightings: dict[tuple[str, bool], Sighting] = {}
-        #: The first lines that match each phrase of a signature's `needs` or `cite`.
+        #: The first lines that match each phrase of a signature's `context`.
         self.context: dict[str, list[Line]] = defaultdict(list)
         self.job = Job()
         self.tracebacks = Tracebacks()
@@ -86,17 +88,19 @@ class Scan:
             for text in signature.match:
                 for phrase in phrases.parse(text):
                     self._signatures[phrase].append(signature)
-            for text in (*signature.needs, *signature.cite):
+            for text in signature.context:
                 for phrase in phrases.parse(text):
                     self._contexts[phrase].add(text)
         self._sieve = Sieve(dict.fromkeys([*self._signatures, *self._contexts, *READERS]), CUE)
-        self._times_read: Counter[tuple[Phrase, ...]] = Counter()
+        self._times_read: Counter[object] = Counter()
+        self._settled_as: dict[bytes, list[Sighting]] = {}
         self._counted_as: dict[tuple[Phrase, ...], list[Sighting]] = {}
         #: The file being read, and the number of the block's first line.
         self._file, self._start = "", 1
 
     def read(self, file: str, texts: Iterable[bytes]) -> None:
         self.tracebacks.start_file()
+        self._sieve.forget()
         self._times_read.clear()
         self._file, self._start = file, 1
         for text in texts:
@@ -109,43 +113,60 @@ class Scan:
                     self._take(block, place)
                 if (place := suspect) < len(block.kinds):
                     self._take(block, place)
+            settled, last = block.settled()
+            for line_shape, lines in settled.items():
+                self._count(self._settled_as[line_shape], lines, self._steps_before(block, last))
             self._start += len(block.kinds) - 1
             self.steps[file] += block.steps()
 
     def _take(self, block: Block, place: int) -> None:
         number = self._start + place
         suspects = self._sieve.phrases_for(block.shapes[place])
-        for text in block.lines[place].rstrip(b"\r").split(b"\r"):  # a progress bar's updates share a line
+        block.unsettle(place)
+        for text in _updates(block.lines[place]):
             lowered = text.lower()
             matched = tuple([phrase for phrase in suspects if phrase.pattern.search(lowered)])
             if number > self.tracebacks.until and self._is_routine(text, matched, block, place):
                 continue
             line = parse_line(self._file, number, text.decode(errors="replace"), self._steps_before(block, place))
             above = block.lines[place - 1][:_EXCERPT].decode(errors="replace") if place else ""
-            if self.tracebacks.feed(line, above) or not matched or _CODE.match(line.message):
-                continue
-            if line.time is None:
+            if line.time is None and (b"Error" in text or any(map(self._is_failure, matched))):
                 line = replace(line, time=_time_above(block.lines, place))
-            self._counted_as[matched] = self._record(line, text, matched)
+            if not self.tracebacks.feed(line, above) and matched and not _CODE.match(line.message):
+                self._counted_as[matched] = self._record(line, text, matched)
+
+    def _is_failure(self, phrase: Phrase) -> bool:
+        return any(signature.role.is_failure for signature in self._signatures.get(phrase, ()))
 
     def _steps_before(self, block: Block, place: int) -> int:
         return self.steps[self._file] + block.steps(place)
 
     def _is_routine(self, text: bytes, matched: tuple[Phrase, ...], block: Block, place: int) -> bool:
-        """Counts a line like many before it, which is far cheaper than reading it."""
+        """Counts a line like many before it, which is far cheaper than reading it. The sieve may count the rest."""
+        line_shape = block.shapes[place]
+        if not matched and not CUE.pattern.search(text):
+            return True
+        if len(self._times_read) > _MOST_KINDS:
+            self._times_read.clear()
+        kind = matched, hash(shape(text))
+        self._times_read[kind] += 1
         self._times_read[matched] += 1
-        times = self._times_read[matched]
-        if matched and times <= _READ_CLOSELY:
+        if self._times_read[kind] <= _READ_CLOSELY and (not matched or self._times_read[matched] <= _MOST_VARIANTS):
             return False
-        for phrase in READERS.keys() & matched:
-            if times <= READERS[phrase].most:
-                return False
-            self._sieve.drop(phrase)
+        if any(self._times_read[matched] <= READERS[phrase].most for phrase in READERS.keys() & matched):
+            return False
         sightings = self._counted_as.get(matched, [])
+        self._count(sightings, 1, self._steps_before(block, place))
+        numbered = any(phrase.has_number for phrase in self._sieve.phrases_for(line_shape))
+        if not numbered and len(line_shape) < _EXCERPT and len(self._settled_as) < _MOST_KINDS:
+            self._settled_as[line_shape] = sightings
+            self._sieve.settle(line_shape)
+        return True
+
+    def _count(self, sightings: Iterable[Sighting], lines: int, steps: int) -> None:
         for sighting in sightings:
-            sighting.count += 1
-            sighting.last_steps[self._file] = self._steps_before(block, place)
-        return bool(sightings) or not self.tracebacks.wants(text)
+            sighting.count += lines
+            sighting.last_steps[self._file] = max(steps, sighting.last_steps.get(self._file, 0))
 
     def _record(self, line: Line, text: bytes, matched: Sequence[Phrase]) -> list[Sighting]:
         for phrase in matched:
@@ -176,6 +197,12 @@ class Scan:
             values = {name: text[slice(*found.span(name))].decode(errors="replace") for name in phrase.names}
             sighting.add(Hit(_excerpt(line, text, phrase), phrase.text, values))
         return sighting
+
+
+def _updates(line: bytes) -> Iterable[bytes]:
+    """A progress bar's updates share a line with whatever interrupts them. Of those alike, the last stands."""
+    parts = line.rstrip(b"\r").split(b"\r")
+    return parts if len(parts) == 1 else {shape(part): part for part in parts}.values()
 
 
 def _span(phrase: Phrase, lowered: bytes) -> range:

@@ -1,22 +1,23 @@
 """Picks the few lines that are worth a closer look, at the speed of a few passes in C.
 
-A line's shape is its text, folded. Logs repeat few shapes, so each is searched once. New ones are searched together:
+Logs repeat few shapes of line, so one line of each shape is searched. New ones are searched together:
 their words rule out nearly all phrases, and each phrase that is left costs one `find`.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import repeat
+from functools import cache, cached_property
+from itertools import compress, repeat
 
-from envdoctor.explain.phrases import Phrase, fold
+from envdoctor.explain.phrases import Phrase, letters, shape
 
 #: The shapes are forgotten when they take about this many bytes.
 _MEMORY = 24 << 20
 _BYTES_PER_SHAPE = 120
-_PLAIN, _STEP, _SUSPECT, _NEW = range(4)
+_PLAIN, _STEP, _SUSPECT, _SETTLED, _NEW = range(5)
+_ONLY_SETTLED = bytes(kind == _SETTLED for kind in range(256))
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,11 @@ class Mark:
 
 #: A line that shows the job at work.
 _AT_WORK = Mark(
-    (b"loss", b"epoch", b"bus bandwidth"),
-    re.compile(rb"(?i)(?:loss|bus bandwidth)[\w'\" :=|]{0,16}\d\.\d|epoch[ :=\[]{1,3}\d"),
+    (b"loss", b"epoch", b"bus bandwidth", b"avg latency", b"training complete", b"training finished"),
+    re.compile(
+        rb"(?i)(?:loss|bus bandwidth)[\w'\" :=|]{0,16}\d\.\d|epoch[ :=\[]{1,3}\d"
+        rb"|avg latency|training (?:complete|finished)"
+    ),
 )
 
 
@@ -39,7 +43,7 @@ class Block:
 
     def __init__(self, text: bytes) -> None:
         self._text = text
-        self.shapes = fold(text).split(b"\n")
+        self.shapes = shape(text).split(b"\n")
         self.kinds = bytearray()
 
     @cached_property
@@ -52,6 +56,16 @@ class Block:
         while (place := self.kinds.find(kind, place + 1)) >= 0:
             yield place
 
+    def unsettle(self, place: int) -> None:
+        """Leave a line that was read after all out of the count."""
+        if self.kinds[place] == _SETTLED:
+            self.kinds[place] = _PLAIN
+
+    def settled(self) -> tuple[Counter[bytes], int]:
+        """How many lines have each settled shape, and where the last of them is."""
+        last = self.kinds.rfind(_SETTLED)
+        return Counter(compress(self.shapes, self.kinds.translate(_ONLY_SETTLED)) if last >= 0 else ()), last
+
     def steps(self, end: int | None = None) -> int:
         """How many lines before `end` show the job at work."""
         return self.kinds.count(_STEP, 0, end)
@@ -63,11 +77,11 @@ class Sieve:
         self._by_word: dict[bytes, list[Phrase]] = defaultdict(list)
         for phrase in phrases:
             self._by_word[max(phrase.words, key=len, default=b"")].append(phrase)
-        self._forget()
+        self.forget()
 
     def sift(self, text: bytes) -> Block:
         if self._size > _MEMORY:
-            self._forget()
+            self.forget()
         block = Block(text)
         block.kinds = bytearray(map(self._kinds.get, block.shapes, repeat(_NEW)))
         if new := list(block.places(_NEW)):
@@ -80,38 +94,32 @@ class Sieve:
         """Those that a line of this shape may match."""
         return self._phrases.get(shape, [])
 
-    def drop(self, phrase: Phrase) -> None:
-        """Stop looking for a phrase, from the next block on."""
-        alike = self._by_word[max(phrase.words, key=len, default=b"")]
-        if phrase in alike:
-            alike.remove(phrase)
-            self._size = _MEMORY + 1
+    def settle(self, shape: bytes) -> None:
+        """From the next block on, and until `forget`, lines of this shape are only counted."""
+        self._kinds[shape] = _SETTLED
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
         self._kinds: dict[bytes, int] = {}
         self._phrases: dict[bytes, list[Phrase]] = {}
         self._size = 0
 
     def _learn(self, samples: dict[bytes, bytes]) -> None:
         shapes = list(samples)
-        text = b"\n".join([b"", *shapes, b""])
+        text = letters(b"\n".join([b"", *samples.values(), b""]))
         self._size += len(text) + _BYTES_PER_SHAPE * len(shapes)
         self._kinds.update(dict.fromkeys(shapes, _PLAIN))
         for kind, mark in ((_STEP, _AT_WORK), (_SUSPECT, self._mark)):
-            worded = {shapes[place] for word in mark.words for place in _lines_with(fold(word), text)}
-            self._kinds.update((shape, kind) for shape in worded if mark.pattern.search(samples[shape]))
+            worded = {shapes[place] for word in mark.words for place in _lines_with(letters(word), text)}
+            self._kinds.update((one, kind) for one in worded if mark.pattern.search(samples[one]))
         words = {b"", *text.split()}
-        letters = text.translate(None, b" ")
+        squeezed = text.translate(None, b" ")
+        holding = cache(lambda anchor: list(_lines_with(anchor, squeezed)))
         for word in sorted(words & self._by_word.keys()):
             for phrase in self._by_word[word]:
-                if phrase.words <= words:
-                    for place in _lines_with(phrase.anchor, letters):
-                        self._consider(phrase, shapes[place], samples[shapes[place]].lower())
-
-    def _consider(self, phrase: Phrase, shape: bytes, sample: bytes) -> None:
-        if all(word in sample for word in phrase.spelling):
-            self._kinds[shape] = _SUSPECT
-            self._phrases.setdefault(shape, []).append(phrase)
+                for place in holding(phrase.anchor) if phrase.words <= words else ():
+                    if all(run in samples[shapes[place]].lower() for run in phrase.runs):
+                        self._kinds[shapes[place]] = _SUSPECT
+                        self._phrases.setdefault(shapes[place], []).append(phrase)
 
 
 def _lines_with(needle: bytes, text: bytes) -> Iterator[int]:

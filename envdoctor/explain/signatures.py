@@ -63,10 +63,17 @@ class Signature:
     fatal: bool = False
     #: For a warning: it is the cause after all if nothing else is, and no training follows.
     can_end: bool = False
+    #: Phrases that show, wherever they stand, that such a warning did not end the job.
+    unless: list[str] = field(default_factory=list)
     #: It yields to any signature that is not general.
     general: bool = False
     #: The id of a check that finds it before the job starts.
     check: str | None = None
+
+    @property
+    def context(self) -> list[str]:
+        """The phrases of other lines that bear on it."""
+        return [*self.needs, *self.cite, *self.unless]
 
     def brings_about(self, other: "Signature") -> bool:
         return other.id != self.id and any(fnmatchcase(other.id, pattern) for pattern in self.explains)
@@ -131,7 +138,7 @@ def validate(signature: Signature) -> None:
     if not signature.fix and signature.role not in (Role.HARMLESS, Role.CONSEQUENCE):
         raise ValueError(f"a {signature.role} needs a fix")
     quoted = set(_PLACEHOLDER.findall(signature.summary))
-    for text in (*signature.needs, *signature.cite):
+    for text in signature.context:
         phrases.parse(text)
     for text in signature.match:
         for phrase in phrases.parse(text):

@@ -1,7 +1,7 @@
 """Follows Python tracebacks, one for each process, so that an exception is found whatever its name."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from envdoctor.explain.lines import Line
 from envdoctor.explain.sieve import Mark
@@ -15,6 +15,7 @@ CUE = Mark(
 )
 
 _FRAME = re.compile(r'File "(?P<path>[^"]{1,500})", line \d+(?:, in (?P<function>\S+))?')
+_INSTALLED = re.compile(r"-packages/|/lib/python|^<")
 _NAME = r"(?P<type>(?:[A-Za-z_]\w{0,60}\.){0,12}"
 _ANY_EXCEPTION = re.compile(
     rf"{_NAME}(?:_?[A-Z][A-Za-z]*[a-z][A-Za-z0-9]*|(?<=\.)\w*(?:error|timeout)))(?::(?: |$)|\s*$)"
@@ -28,16 +29,18 @@ _CHAINED = re.compile(
 _AS_ERROR = re.compile(r"\b(?:(?P<logged>ERROR)|CRITICAL|FATAL|FAILED)\b|(?:it/s|s/it)[^\]]{0,200}\]")
 _AS_WARNING = re.compile(r"\bWARNING\b|\bW\d{4} \d\d:")
 _IGNORED = re.compile(r"Exception ignored|--- Logging error|Error in atexit")
-_LOGGED = re.compile(r"(?i)\bwarn|\bretry|\bignor|\bskipping|fall(?:ing|s)? ?back")
+_LOGGED = re.compile(
+    r"(?<!NCCL )(?<!Warning: )\bWARN(?:ING)?\b(?!.*rendezvous)|(?i:\bretry|\bignor|\bskipping|fall(?:ing|s)? ?back)"
+)
 #: The outermost frame of an exception that nothing caught.
 _OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap", "_bootstrap_inner", "_wrap", None)
 #: A traceback is given up after this many lines without a frame.
 _PATIENCE = 60
 #: An exception's message, or the next link of its chain, comes within this many lines.
 _TAIL = 6
-_MOST_FOLLOWED = 3000
+_MOST_FOLLOWED = 1000
 _MOST_KEPT = 500
-_LONGEST = 20_000
+_LONGEST = 4000
 
 
 @dataclass
@@ -62,16 +65,26 @@ class Raised:
     #: A signature says more about it.
     known: bool = False
 
+    def enter(self, line: Line, path: str, function: str | None) -> None:
+        """Take in its next frame."""
+        self.raised_in = line
+        if not _INSTALLED.search(path):
+            self.frame, self.importing = line, False
+        elif (
+            function == "<module>" and self.frame and "/bin/" not in self.frame.text
+        ):  # a launcher's script imports too
+            self.importing = True
+
 
 @dataclass
 class _Traceback:
     raised: Raised
     #: The number of its latest line.
     latest: int
+    #: The text of the line before it.
+    above: str = ""
     #: It has not come to its exception yet.
     open: bool = True
-    #: The line above it reads like a warning.
-    logged: bool = False
     frames: int = 0
     chained: bool = False
     headless: bool = False
@@ -89,14 +102,10 @@ class Tracebacks:
         self.until, self._followed = 0, 0
         self._current.clear()
 
-    def wants(self, text: bytes) -> bool:
-        """Whether a line outside any traceback is worth feeding."""
-        return self._followed < _MOST_FOLLOWED and bool(CUE.pattern.search(text))
-
     def feed(self, line: Line, above: str) -> bool:
         """Take in a line, given the text above it. Returns whether it is source code that a traceback quotes."""
-        if self._followed >= _MOST_FOLLOWED or len(line.text) > _LONGEST:
-            return False
+        if len(line.text) > _LONGEST:
+            line = replace(line, text=line.text[:_LONGEST], message=line.message[:_LONGEST])
         current = self._of(line)
         if current and _CHAINED.search(line.message):
             current.chained, current.latest = True, line.number
@@ -104,7 +113,7 @@ class Tracebacks:
             ignored = bool(_IGNORED.search(above) or _AS_WARNING.search(line.text))
             fresh = Raised(ignored=ignored, in_thread="Exception in thread" in above)
             raised = current.raised if current and current.chained else fresh
-            self._open(line, _Traceback(raised, line.number, logged=bool(_LOGGED.search(above))))
+            self._open(line, _Traceback(raised, line.number, above))
         elif current and current.open:
             return self._continue(current, line)
         elif exception := _NAMED_EXCEPTION.search(line.message):
@@ -141,29 +150,30 @@ class Tracebacks:
         current = self._current.get(line.writer)
         return current if current and line.number - current.latest <= (_PATIENCE if current.open else _TAIL) else None
 
+    def _follow(self, until: int) -> None:
+        """Past the limit, an exception is still found by its own line."""
+        if self._followed < _MOST_FOLLOWED:
+            self.until = max(self.until, until)
+
     def _open(self, line: Line, traceback: _Traceback) -> None:
         self._followed += 1
+        if len(self._current) > _MOST_FOLLOWED:
+            self._current.clear()
         self._current[line.writer] = traceback
-        self.until = max(self.until, line.number + (_PATIENCE if _HEADER in line.text else _TAIL))
+        self._follow(line.number + (_PATIENCE if _HEADER in line.text else _TAIL))
 
     def _continue(self, current: _Traceback, line: Line) -> bool:
         raised = current.raised
         if frame := _FRAME.search(line.message):
             if not current.frames and not current.chained:
-                raised.caught = raised.in_thread or frame["function"] not in _OUTERMOST
-                raised.ignored |= raised.caught and current.logged
+                outermost = frame["function"] in _OUTERMOST or "Error executing job" in current.above  # as Hydra says
+                raised.caught = raised.in_thread or not outermost
+                raised.ignored |= raised.caught and bool(_LOGGED.search(current.above))
             if not raised.lines:
-                installed = bool(re.search(r"-packages/|/lib/python|^<", frame["path"]))
-                raised.raised_in = line
-                raised.frame = raised.frame if installed else line
-                # A program that is itself installed starts with a frame like an import's.
-                imports = (
-                    frame["function"] == "<module>" and raised.frame is not None and "/bin/" not in raised.frame.text
-                )
-                raised.importing = installed and (raised.importing or imports)
+                raised.enter(line, frame["path"], frame["function"])
             current.frames += 1
             current.latest = line.number
-            self.until = max(self.until, line.number + _PATIENCE)
+            self._follow(line.number + _PATIENCE)
             return False
         after_frame = line.number == current.latest + 1 and current.frames
         near = line.number - current.latest <= _TAIL
@@ -186,4 +196,4 @@ class Tracebacks:
             del self.raised[_MOST_KEPT // 2 : -_MOST_KEPT // 2]
         raised.lines[_TAIL:] = []
         raised.lines.append(line)
-        self.until = max(self.until, line.number + _TAIL)
+        self._follow(line.number + _TAIL)

@@ -33,8 +33,8 @@ def traceback(exception, prefix="", frames=(("/work/train.py", "<module>"), ("/w
 
 def torchrun(rank, code):
     return (
-        "W0304 10:31:00.000 60 api.py:1] Sending process 99 closing signal SIGTERM\n"
-        f"E0304 10:31:01.000 60 api.py:2] failed (exitcode: {code}) local_rank: {rank % 8} (pid: 77) of binary: python\n"
+        "W0304 10:31:00.0 60 a.py:1] Sending process 99 closing signal SIGTERM\n"
+        f"E0304 10:31:01.0 60 a.py:2] failed (exitcode: {code}) local_rank: {rank % 8} (pid: 77) of binary: python\n"
         + traceback("torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ")
         + f"Root Cause (first observed failure):\n[0]:\n  host      : n{rank // 8}\n"
         f"  rank      : {rank} (local_rank: {rank % 8})\n  exitcode  : {code} (pid: 77)\n"
@@ -93,6 +93,19 @@ FAILURES = {
         "hang.mismatched-collectives",
         1,
     ),
+    "different sizes": (
+        "".join(timeout(rank, operation=f"ALLREDUCE, NumelIn={size}") for rank, size in enumerate([8, 8, 5])),
+        "hang.mismatched-collectives",
+        2,
+    ),
+    "the fatal one among many that were handled": ("WARNING: CUDA out of memory\n" * 99 + OOM, "cuda.out-of-memory", 2),
+    "buffered steps of the other ranks": (OOM + healthy(60) + RETRIES, "cuda.out-of-memory", 2),
+    "an exception that was caught, then a known cause": (
+        traceback("TimeoutError: metrics", frames=[("/v/site-packages/wandb/sender.py", "send")]) + OOM,
+        "cuda.out-of-memory",
+        2,
+    ),
+    "an exception with a huge message": (traceback("KeyError: " + "x" * 50_000), "python.exception", None),
     "a rank that still prepares data": (
         "Map:  9%|# | 90/1000 [00:01<59:00, 9 examples/s]\rMap:  9%|# | 90/1000 [09:58<59:00, 9 examples/s]"
         + timeout(1),
@@ -180,7 +193,7 @@ def test_without_a_cause_it_says_so(log):
         "WARNING: CUDA out of memory in this batch\n",
         "Caught CUDA out of memory, retrying with a smaller batch\n",
         "[INFO] optional import failed with ModuleNotFoundError: No module named 'apex'\n",
-        "Could not import the fused kernel: ImportError: libfoo.so: cannot open shared object file. Falling back to torch\n",
+        "No fused kernel: ImportError: libfoo.so: cannot open shared object file. Falling back to torch\n",
         "Exception ignored in: <function Loader.__del__>\n"
         + traceback("AssertionError: can only test a child process"),
         "--- Logging error ---\n" + traceback("TypeError: not all arguments converted"),
@@ -194,13 +207,34 @@ def test_without_a_cause_it_says_so(log):
         "A module that was compiled using NumPy 1.x cannot be run in\n",
         "n0:70:70 [0] NCCL WARN NET/OFI Something unheard of\n",
         "n0:70:70 [0] NCCL INFO Call to connect returned Connection refused, retrying\n",
-        "[W304 10:00:00.000 socket.cpp:1] [c10d] The server socket has failed to bind to [::]:1 (Address already in use).\n",
+        "[W socket.cpp:1] [c10d] The server socket has failed to bind to [::]:1 (Address already in use).\n",
         "sample 3: the dragon was killed\nERROR: metric 'bleu' is not set\n  timeout ........ 600\n",
         "rm: cannot remove '/tmp/x': Stale file handle\nbash: nvidia-smi: command not found\n",
     ],
 )
 def test_a_job_that_went_on_to_train_did_not_fail(scare):
     assert explained(scare + healthy(30)).cause is None
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        "slurmstepd: error: Unable to unlink domain socket\n",
+        "n0:70:70 [0] NCCL WARN NET/IB : Something unheard of\n",
+        '[rank1]:[W304 10:00:00.0 ProcessGroupNCCL.cpp:1] Failed to check the "should dump" flag on TCPStore\n',
+    ],
+)
+def test_noise_at_a_job_s_end_is_no_failure(noise):
+    answer = explained(healthy(30) + noise)
+
+    assert (answer.cause, len(answer.warnings)) == (None, 1)
+
+
+def test_a_plugin_that_found_no_device_ends_nothing_if_nccl_chose_another_network():
+    failed = "n0:70:70 [0] NCCL WARN NET/OFI aws-ofi-nccl initialization failed\n"
+
+    assert explained(failed).cause.id == "ofi.no-provider"
+    assert explained(failed + "n0:70:70 [0] NCCL INFO Using network IB\n").cause is None
 
 
 def test_a_dropped_plugin_is_a_warning_and_a_missing_one_is_harmless():
@@ -212,15 +246,23 @@ def test_a_dropped_plugin_is_a_warning_and_a_missing_one_is_harmless():
 
 
 def test_repeats_are_folded_by_count():
-    [closed] = explained(OOM + PEER_CLOSED * 5000).consequences
+    [closed] = explained([OOM.encode(), *[PEER_CLOSED.encode() * 5000] * 4]).consequences
 
-    assert (closed.id, closed.count, len(closed.evidence)) == ("nccl.peer-closed", 5000, 1)
+    assert (closed.id, closed.count, len(closed.evidence)) == ("nccl.peer-closed", 20_000, 1)
+
+
+def test_an_exception_after_thousands_that_were_ignored_is_found():
+    ignored = ("Exception ignored in: <function f>\n" + traceback("OSError: closed")).encode() * 1500
+
+    answer = explained([ignored, ignored, healthy(30).encode(), traceback("KeyError: 'label'").encode()])
+
+    assert answer.cause.summary == "The program raised KeyError: 'label'."
 
 
 def test_a_rare_number_among_many_lines_of_one_shape_is_found():
     cleanups = "NVRM: Xid (PCI:0000:3b:00): 45, pid=1, Ch 00000001\n" * 500
 
-    assert explained(cleanups + cleanups.replace("45", "48", 1)).cause.id == "xid.memory"
+    assert explained([cleanups.encode() * 20, cleanups.replace("45", "48", 1).encode()]).cause.id == "xid.memory"
 
 
 def test_a_probe_s_output_is_recognised():
