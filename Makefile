@@ -36,6 +36,7 @@ fuzz: $(VENV)/installed-dev  ## The property tests, unseeded, with a hundred tim
 	$(BIN)/pytest -q -m hypothesis --hypothesis-profile fuzz --timeout 0 $(ARGS)
 
 bench: $(VENV)/installed-dev rig  ## Every benchmark, each beside its peer.
+	$(BIN)/python -m compileall -q envdoctor checks images
 	@status=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 faults: $(VENV)/installed-dev rig $(RIG)/peers/installed  ## The broken environments, put to envdoctor and to its peers.
@@ -58,10 +59,12 @@ $(VENV)/pyvenv.cfg:
 
 $(VENV)/installed: $(VENV)/pyvenv.cfg pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m compileall -q envdoctor checks images
 	touch $@
 
 $(VENV)/installed-dev: $(VENV)/pyvenv.cfg pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m compileall -q envdoctor checks images
 	touch $@ $(VENV)/installed
 
 $(RIG)/cuda/installed: TORCH := 2.14.1

@@ -15,7 +15,7 @@ RELEASED = Path(__file__).with_name("public.txt")
 
 def members(thing):
     if isinstance(thing, enum.EnumMeta):
-        return [f"{member.name}={member.value}" for member in thing]
+        return [f"{member.name}={member.value}".replace(" ", "_") for member in thing]
     if dataclasses.is_dataclass(thing):
         return [field.name for field in dataclasses.fields(thing)]
     return list(inspect.signature(thing).parameters) if inspect.isfunction(thing) else []

@@ -145,7 +145,10 @@ def test_the_single_file_as_nobody_on_a_read_only_root(single_file, patient, pla
 
 def test_the_readmes_first_command(clone):
     done = subprocess.run(
-        ["make", "check", f"PYTHON={sys.executable}", "VENV=.venv"], cwd=clone, capture_output=True, text=True
+        ["make", "--no-print-directory", "check", f"PYTHON={sys.executable}", "VENV=.venv"],
+        cwd=clone,
+        capture_output=True,
+        text=True,
     )
 
     assert done.stdout.splitlines()[-1].startswith(("Ready: ", "Not ready: ")), done.stdout + done.stderr
