@@ -52,15 +52,18 @@ def _known_cause(cause: Sighting, verdict: Verdict, scan: Scan) -> Item:
         if not is_unknown(one.signature) and one not in verdict.aftermath
     ]
     item = _item(cause, scan.job, [*own[:4], *filter(None, context), *agreeing])
-    if item.rank is not None:
-        return item
-    # A kernel's assertion or a bare traceback names no rank. What it brings about may, or torchrun's table.
-    effects = (one for one in verdict.followed if signature.brings_about(one.signature))
-    ranks = [scan.job.rank_of(hit.line) for one in effects for hit in one.hits]
-    crashed = {ended.rank for ended in scan.job.exits if ended.code == 1}
-    ranks += crashed if len(crashed) == 1 and not scan.job.waits else []
-    rank = next((rank for rank in ranks if rank is not None), None)
-    return replace(item, rank=rank, host=item.host or scan.job.host_of(rank))
+    rank = _rank_of_cause(cause, verdict, scan.job)
+    return item if rank is None else replace(item, rank=rank, host=cause.first.host or scan.job.host_of(rank))
+
+
+def _rank_of_cause(cause: Sighting, verdict: Verdict, job: Job) -> int | None:
+    """A kernel's assertion or a bare traceback names no rank. What it brings about may, or torchrun's table."""
+    effects = [one for one in verdict.followed if cause.signature.brings_about(one.signature)]
+    lines = [hit.line for one in (cause, *effects) for hit in one.hits if hit.line.file == cause.first.file]
+    ranks = [job.rank_of(line, or_task=False) for line in lines]
+    crashed = {ended.rank for ended in job.exits if ended.code == 1}
+    ranks += crashed if len(crashed) == 1 and not job.waits else []
+    return next((rank for rank in ranks if rank is not None), None)
 
 
 def _first_of_each(hits: Sequence[Hit], kind: Callable[[Hit], object]) -> list[Line]:

@@ -68,8 +68,8 @@ class Job:
     _table_host: str | None = None
     _table_rank: int | None = None
 
-    def rank_of(self, line: Line) -> int | None:
-        """The rank that wrote a line, or that a launcher's line is about."""
+    def rank_of(self, line: Line, or_task: bool = True) -> int | None:
+        """The rank that wrote a line, or that a launcher's line is about; failing that, the launcher's task."""
         if line.rank is not None:
             return line.rank
         about = re.search(r"(?:\(pid: |by PID )(\d{1,9})", line.message)
@@ -79,7 +79,7 @@ class Job:
         named = re.search(
             r"(?:local_rank:|[Pp]rocess(?: rank)?|: task) (\d{1,4})(?: \(pid| terminated| with PID|:)", line.message
         )
-        return int(named[1]) if named else line.task
+        return int(named[1]) if named else line.task if or_task else None
 
     def host_of(self, rank: int | None) -> str | None:
         return None if rank is None else self._hosts.get(rank)

@@ -80,7 +80,7 @@ def parse_line(file: str, number: int, text: str, steps: int = 0) -> Line:
         prefix = next(filter(None, (pattern.match(text, start) for pattern in _PREFIXES)), None)
         if not prefix:
             break
-        found = {name: value for name, value in prefix.groupdict().items() if value} | found
+        found |= {name: value for name, value in prefix.groupdict().items() if value}
         start = prefix.end()
     head = text[: start + _HEAD]
     if process := _PROCESS.search(head):

@@ -15,7 +15,7 @@ CUE = Mark(
 )
 
 _FRAME = re.compile(r'File "(?P<path>[^"]{1,500})", line \d+(?:, in (?P<function>\S+))?')
-_INSTALLED = re.compile(r"-packages/|/lib/python|^<")
+_INSTALLED = re.compile(r"-packages/|/lib/python|^<frozen")
 _NAME = r"(?P<type>(?:[A-Za-z_]\w{0,60}\.){0,12}"
 _ANY_EXCEPTION = re.compile(
     rf"{_NAME}(?:_?[A-Z][A-Za-z]*[a-z][A-Za-z0-9]*|(?<=\.)\w*(?:error|timeout)))(?::(?: |$)|\s*$)"

@@ -18,7 +18,7 @@ EXAMPLES = [line for signature in signatures.load() for line in signature.exampl
     ("prefix", "rank", "task", "host"),
     [
         ("[rank12]: ", 12, None, None),
-        (" 3: [default1]:[rank25]: ", 25, 3, None),
+        (" 3: [default1]:[rank25]: ", 25, 1, None),
         ("[1,16]<stderr>:", None, 16, None),
         ("[7]<stdout>: ", None, 7, None),
         ("node-07: ", None, None, "node-07"),

@@ -86,6 +86,16 @@ FAILURES = {
         "cuda.kernel-assertion",
         4,
     ),
+    "the job's rank beats the launcher's task": (
+        f"0: {BAD_INDEX}0: [rank4]: RuntimeError: CUDA error: device-side assert triggered\n",
+        "cuda.kernel-assertion",
+        4,
+    ),
+    "an exception in code that was made at run time": (
+        traceback("KeyError: 1", frames=[("/w/t.py", "<module>"), ("<string>", "<module>")]),
+        "python.exception",
+        None,
+    ),
     "an assertion after a timeout is suspect": (timeout(0) + timeout(2) + BAD_INDEX, "hang.missing-rank", 1),
     "a rank that lags": (timeout(0) + position(0, 9, 8) + position(3, 8, 8), "hang.lagging-rank", 3),
     "different collectives": (
