@@ -27,7 +27,7 @@ from envdoctor.preflight.messages import Card, encode, pack
 from envdoctor.preflight.plan import Plan
 from envdoctor.preflight.render import write_job_report
 from envdoctor.preflight.run import OWN_CHECKS, judge_job
-from envdoctor.preflight.store import Meeting, open_store
+from envdoctor.preflight.store import NO_DNS, Meeting, open_store
 from envdoctor.probes.lab import Lab
 from envdoctor.report.page import Page
 from envdoctor.util.clock import Deadline
@@ -84,7 +84,7 @@ def simulate(nodes: int, each: int) -> None:
         args = {"tasks": launch.tasks, "each": each, "door": store.door, "prefix": store.prefix[:-1]}
         args |= {"card": json.loads(encode(card)), "other": json.loads(encode(Card(gpus=gpus)))}
         args |= {"own": encode(own), "fault": encode(fault), "planted": (BROKEN, CUT, SPOILER)}
-        tasks = lab.start(TASKS, args=args, interpreter=Interpreter(str(PYTHON)))
+        tasks = lab.start(TASKS, args=args, interpreter=Interpreter(str(PYTHON)), env=NO_DNS)
         tasks.receive()
         tasks.send("go")
         start, coordinator = time.perf_counter(), Coordinator(plan, store)

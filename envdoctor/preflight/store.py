@@ -21,6 +21,9 @@ PORTS = range(20000, 29000)
 CHOICES = 3
 #: Seconds that a listener first gets to show that it is our store. It doubles each time that one does not.
 GREETING_PATIENCE = 2.0
+#: A TCPStore looks up the name of each end of each connection, for its log, and stalls for as long as DNS does. Its
+#: children are given addresses, so their resolver need send no query (resolv.conf(5)).
+NO_DNS = {"RES_OPTIONS": "attempts:0"}
 
 
 class NoStore(Exception):
@@ -57,7 +60,7 @@ class Meeting:
         names = (LOOPBACK,) if self.launch.rank == 0 and not self.borrowed else self.launch.first
         addresses = dict.fromkeys(address for name in names for address in resolve(name, 2 * patience)[:2])
         doors = [(address, port) for port in self.ports for address in addresses]
-        if self.borrowed:  # its server logs a warning for a connection that says nothing
+        if self.borrowed and len(doors) == 1:  # its server logs a warning for a connection that says nothing
             return doors
         return [door for door, error in zip(doors, knock(doors, patience, any_will_do=True), strict=True) if not error]
 
@@ -65,8 +68,8 @@ class Meeting:
 class Store:
     """Keys are under the job's prefix, and the number of this run: torchrun's store outlives a run of preflight."""
 
-    def __init__(self, child: Child, door: tuple[str, int], prefix: str, deadline: Deadline) -> None:
-        self.door, self.prefix, self.deadline = door, prefix, deadline
+    def __init__(self, child: Child, prefix: str, deadline: Deadline) -> None:
+        self.door, self.prefix, self.deadline = (LOOPBACK, 0), prefix, deadline
         self._child, self._job = child, prefix
 
     def _ask(self, step: str, *arguments: object) -> Any:
@@ -78,8 +81,9 @@ class Store:
             raise NoStore("it stopped answering")
         raise NoStore(f"the connection was lost ({last_words(self._child)})")
 
-    def connect(self) -> bool:
-        return bool(self._ask("connect", *self.door))
+    def connect(self, door: tuple[str, int]) -> bool:
+        self.door = door
+        return bool(self._ask("connect", *door))
 
     def host(self, ports: list[int]) -> None:
         port = self._ask("host", ports)
@@ -137,19 +141,21 @@ class Store:
 
 def _start(lab: Lab, interpreter: Interpreter, by: Deadline) -> Child:
     try:
-        return start_with_torch(lab, interpreter, "store", by)
+        return start_with_torch(lab, interpreter, "store", by, env=NO_DNS)
     except (TimeoutError, Unavailable) as error:
         raise NoStore("torch had not loaded when --timeout came") from error
 
 
 def open_store(lab: Lab, interpreter: Interpreter, meeting: Meeting) -> Store:
     """The first node's end. Its greeting tells the tasks that they have found their own job's store."""
-    door = meeting.launch.first[0], meeting.ports[0]
-    store = Store(_start(lab, interpreter, lab.deadline), door, meeting.prefix, lab.deadline)
+    doors = meeting.open_doors(lab.deadline.left / 4) if meeting.borrowed else []
+    if meeting.borrowed and not doors:
+        raise NoStore(f"MASTER_ADDR={meeting.launch.master_addr} leads to no store")
+    store = Store(_start(lab, interpreter, lab.deadline), meeting.prefix, lab.deadline)
     if not meeting.borrowed:
         store.host(meeting.ports)
-    elif not store.connect():
-        raise NoStore(f"torchrun's store on {door[0]}:{door[1]} did not answer")
+    elif not any(store.connect(door) for door in doors):
+        raise NoStore(f"torchrun's store on port {meeting.ports[0]} did not answer")
     store.enter(0)
     store.set({"greeting": "+"})
     return store
@@ -163,9 +169,9 @@ def join_store(lab: Lab, interpreter: Interpreter, meeting: Meeting) -> Store:
         if doors := meeting.open_doors(min(1.5, lab.deadline.left / 3)):
             heard, turn = True, turn - 1  # from the last, since the first node passes over ports that are taken
             by = lab.deadline if meeting.borrowed else lab.deadline.within(patience)
-            store = Store(child, doors[turn % len(doors)], meeting.prefix, by)
+            store = Store(child, meeting.prefix, by)
             try:
-                if store.connect():
+                if store.connect(doors[turn % len(doors)]):
                     store.enter(meeting.launch.rank)
                     if store.wait("greeting", by.left if meeting.borrowed else 0.1):
                         store.deadline = lab.deadline

@@ -1,6 +1,5 @@
 """Children that hold torch's store or gloo, and are asked for one step at a time."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from envdoctor.model.facts import Interpreter
@@ -14,12 +13,10 @@ class NoTorch(Exception):
     """torch's native half did not load. The message says why."""
 
 
-def start_with_torch(
-    lab: Lab, interpreter: Interpreter, module: str, by: Deadline, args: Mapping[str, Any] | None = None
-) -> Child:
+def start_with_torch(lab: Lab, interpreter: Interpreter, module: str, by: Deadline, **options: Any) -> Child:
     """A child of `probes.child.MODULE` that has loaded torch: its native half alone if that works, else all of it."""
     for whole in (False, True):
-        child = lab.start(f"from envdoctor_probe.{module} import main; main()", args=args, interpreter=interpreter)
+        child = lab.start(f"from envdoctor_probe.{module} import main; main()", interpreter=interpreter, **options)
         child.send(["load", [whole]])
         if child.receive(by.left):
             return child
