@@ -19,6 +19,7 @@ from envdoctor.util.text import listed
 #: Below the ports of torchrun and the kernel's ephemeral ones.
 PORTS = range(20000, 29000)
 CHOICES = 3
+KEYS_A_READ = 64
 #: Seconds that a listener first gets to show that it is our store. It doubles each time that one does not.
 GREETING_PATIENCE = 2.0
 #: A TCPStore looks up the name of each end of each connection, for its log, and stalls for as long as DNS does. Its
@@ -119,21 +120,20 @@ class Store:
 
     def arrivals(self, keys: Iterable[str], until: Callable[[], Deadline]) -> Iterator[tuple[str, str]]:
         """Each key and its value as it is set. No task's silence holds up another's word."""
-        pending, pause = dict.fromkeys(keys), 0.002
+        pending, pause = list(keys), 0.001
         while pending:
-            last_look, values = not until().left, {}
-            waiting = list(pending)
-            for start in range(0, len(waiting), 64):
-                batch = waiting[start : start + 64]
+            last_look, began, heard = not until().left, time.monotonic(), set()
+            for start in range(0, len(pending), KEYS_A_READ):
+                batch = pending[start : start + KEYS_A_READ]
                 while batch and (values := self.read(batch)):
-                    for key in values:
-                        del pending[key]
+                    heard.update(values)
                     yield from values.items()
-                    batch = [key for key in batch if key in pending]
-            if last_look:
+                    batch = [key for key in batch if key not in values]
+            pending = [key for key in pending if key not in heard]
+            if last_look or not pending:
                 return
-            pause = 0.002 if len(pending) < len(waiting) else min(2 * pause, 0.1)
-            time.sleep(min(pause, until().left) if pending else 0)
+            pause = 0.002 if heard else min(2 * pause, 0.1)
+            time.sleep(min(max(pause, time.monotonic() - began), until().left))  # the store has others to serve
 
     def close(self) -> None:
         self._child.kill()

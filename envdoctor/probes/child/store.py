@@ -5,6 +5,7 @@ from __future__ import annotations
 import resource
 from contextlib import suppress
 from datetime import timedelta
+from typing import Iterable
 
 from . import torch_core
 from .member import serve
@@ -47,11 +48,19 @@ class StoreEnd:
     def read(self, keys: list[str]) -> dict[str, str]:
         """Those that are set, up to a batch of them."""
         values, size = {}, 0
-        for key in keys:
-            if size < BATCH_LIMIT and self._store.check([key]):
-                values[key] = self._store.get(key)[:VALUE_LIMIT].decode("ascii", "ignore")
-                size += len(values[key])
+        for key, value in self._present(keys):
+            values[key] = value[:VALUE_LIMIT].decode("ascii", "ignore")
+            size += len(values[key])
+            if size > BATCH_LIMIT:
+                break
         return values
+
+    def _present(self, keys: list[str]) -> Iterable[tuple[str, bytes]]:
+        """Each call is a round trip, and `multi_get` waits for any key that is missing. torch 2.0 lacks it."""
+        if not self._store.check(keys):
+            keys = [key for key in keys if len(keys) > 1 and self._store.check([key])]
+        many = keys and hasattr(self._store, "multi_get")
+        return zip(keys, self._store.multi_get(keys) if many else map(self._store.get, keys))
 
     def wait(self, key: str, seconds: float) -> dict[str, str]:
         """Waits in the server, so that idle tasks cost it nothing. If the server is gone, `read` raises."""
