@@ -122,7 +122,7 @@ class Store:
         """Each key and its value as it is set. No task's silence holds up another's word."""
         pending, pause = list(keys), 0.001
         while pending:
-            last_look, began, heard = not until().left, time.monotonic(), set()
+            last_look, began, heard = not until().left, time.monotonic(), set[str]()
             for start in range(0, len(pending), KEYS_A_READ):
                 batch = pending[start : start + KEYS_A_READ]
                 while batch and (values := self.read(batch)):
