@@ -47,7 +47,7 @@ def changed_by(logs: Sequence[Path], answer: Explanation) -> list[str]:
     for name, form in FORMS.items():
         with tempfile.TemporaryDirectory() as folder:
             for log in logs:
-                Path(folder, log.name).write_bytes(form(log.read_bytes().decode("latin-1")).encode("latin-1"))
+                Path(folder, log.name).write_bytes(form(log.read_bytes().decode(errors="replace")).encode())
             before, after = answer.cause, answer_for([Path(folder, log.name) for log in logs]).cause
         if (before and before.id) != (after and after.id) or (
             before and after and before.rank not in (None, after.rank)

@@ -103,9 +103,16 @@ def blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
         if not any_text and len(block) - len(block.translate(None, _CONTROLS)) > _BINARY_SHARE * len(block) + 4:
             raise NotALog("is binary, not a log")
         any_text = any_text or not block.isspace()
-        yield strip_colours(block.decode("latin-1")).encode("latin-1") if b"\x1b" in block else block
+        yield _plain(block)
     if not any_text:
         raise NotALog("is empty: it holds no text")
+
+
+def _plain(block: bytes) -> bytes:
+    """Without colours, or the no-break spaces of text from a web page. Looking for one byte first is nearly free."""
+    if b"\x1b" in block:
+        block = strip_colours(block.decode("latin-1")).encode("latin-1")
+    return block.replace("\N{NO-BREAK SPACE}".encode(), b" ") if b"\xc2" in block else block
 
 
 def _regroup(chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -29,6 +29,7 @@ def _prefixed(prefix):
 FORMS = {
     "buried": lambda text: healthy(3000) + text.rstrip("\n") + "\n" + healthy(3000, first=3000),
     "crlf": lambda text: text.replace("\n", "\r\n"),
+    "from-a-web-page": lambda text: text.replace(" ", "\N{NO-BREAK SPACE}"),
     "coloured": lambda text: _prefixed("\x1b[1;31m")(text).replace("\n", "\x1b[0m\n").replace(": ", "\x1b[0m: "),
     "pdsh": _prefixed("gpu-07: "),
     "kubernetes": _prefixed("[pod/train-0/main] 2025-03-04T05:06:07.123456789Z "),
