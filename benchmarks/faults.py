@@ -84,6 +84,7 @@ def _library_patients() -> Iterator[Patient]:
         shutil.rmtree(root, ignore_errors=True)
         python, env = fault.make(root)
         yield Patient(name, fault.names, str(python), env)
+        shutil.rmtree(root, ignore_errors=True)
 
 
 def _gpu_patients() -> Iterator[Patient]:

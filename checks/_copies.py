@@ -11,6 +11,7 @@ from envdoctor.api import (
     Interpreter,
     Libraries,
     Library,
+    LinkProblem,
     Package,
     Packages,
     Place,
@@ -18,10 +19,12 @@ from envdoctor.api import (
     command,
     commented,
     export,
+    listed,
     numbers,
     prepend_to_path,
     same_release,
     set_path,
+    shorten,
 )
 
 #: Each family's name for people, and its wheels' names without "nvidia-" and "-cu12".
@@ -63,6 +66,12 @@ def titled(library: Library) -> str:
 
 def shown(library: Library) -> str:
     return f"{library.version or 'unknown'}  {library.path}  ({library.found_by})"
+
+
+def wants(problem: LinkProblem) -> str:
+    """What a file lacks, with enough names that the one in the user's own error is likely among them."""
+    most = 3 if any(len(name) > 60 for name in problem.names) else 24
+    return f"{problem.needed_by} needs {listed((shorten(name, 200) for name in problem.names), most)}"
 
 
 def torch_pins(packages: Packages, family: str | None) -> list[Requirement]:

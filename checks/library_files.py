@@ -23,7 +23,7 @@ from envdoctor.api import (
     skip,
     warn,
 )
-from envdoctor.checks._copies import pip, reinstall
+from envdoctor.checks._copies import pip, reinstall, wants
 
 NO_RECORDS = "Not examined: no wheel of the GPU stack lists its libraries."
 
@@ -34,10 +34,6 @@ def _consequences(path: str, libraries: Libraries) -> list[LinkProblem]:
     suppliers = {path, *(one.path for one in libraries.loads if one.name == name)}
     problems = [problem for extension in libraries.extensions for problem in extension.problems]
     return [one for one in problems if one.provider in suppliers or one.needed_by == path or name in one.names]
-
-
-def _consequence_lines(problems: list[LinkProblem]) -> list[str]:
-    return [f"{posixpath.basename(one.needed_by)} needs {listed(one.names, 3)}" for one in problems[:2]]
 
 
 @check("library.shared-files", Category.LIBRARY)
@@ -70,7 +66,7 @@ def shared_files(
         removal = pip(interpreter, package, "uninstall", "--yes", *(names[owner] for owner in others))
         yield (fail if problems else warn)(
             summary,
-            evidence=[*evidence, *_consequence_lines(problems), *(f"also {one.path}" for one in shared if one != file)],
+            evidence=[*evidence, *map(wants, problems[:2]), *(f"also {one.path}" for one in shared if one != file)],
             fix=f"{removal}\n{reinstall(interpreter, package, keep)}",
             subject=file.path,
         )
@@ -116,7 +112,7 @@ def intact_files(
             [f"{file.size:,} bytes; RECORD says {file.recorded_size:,}"] if file.damage is Damage.REPLACED else []
         )
         evidence += [f"loads instead: {one.path} {one.version or ''} ({one.found_by})" for one in stand_ins]
-        evidence += [*_consequence_lines(problems), *(f"{one.path} {_state(one)}" for one in damaged[1:9])]
+        evidence += [*map(wants, problems[:2]), *(f"{one.path} {_state(one)}" for one in damaged[1:9])]
         summary = f"{file.path}, of {wheel}, {_state(file)}."
         if not problems and ".nv" in wheel and all(file.damage is Damage.REPLACED for file in damaged):
             yield info(f"{summary} It loads, and this is a vendor's own build.", evidence=evidence, subject=file.path)

@@ -39,6 +39,7 @@ from envdoctor.checks._copies import (
     shown,
     titled,
     torch_pins,
+    wants,
     without_entries,
 )
 
@@ -58,14 +59,14 @@ class _Scene:
         problems = [one for one in extension.problems if one.late or not (run and extension.module in run.imported)]
         problems = [one for one in problems if not one.late] or problems
         by_cause: dict[object, list[LinkProblem]] = {}
-        for problem in problems:
+        for problem in sorted(problems, key=lambda problem: -len(problem.names)):
             by_cause.setdefault(problem.provider or problem.kind, []).append(problem)
         for same in by_cause.values():
             problem, remedy = same[0], self._remedy(extension, same[0])
             effect = "will fail at first use of a feature" if problem.late else "will not import"
             yield (fail if extension.certain and not problem.late else warn)(
                 f"{extension.module} {effect}: {self._cause(extension, problem)}.",
-                evidence=list(dict.fromkeys(line for one in same[:4] for line in self._evidence(one))),
+                evidence=[*map(wants, same[:4]), *self._evidence(problem)],
                 fix=remedy.fix,
                 action=remedy.action,
                 subject=problem.provider or problem.needed_by,
@@ -97,7 +98,6 @@ class _Scene:
         return f"it was built for {pin}, not torch {torch.version}; {cause}" if pin and torch else cause
 
     def _evidence(self, problem: LinkProblem) -> Iterator[str]:
-        yield f"{problem.needed_by} needs {shorten(listed(problem.names, 3))}"
         provider = self.libraries.at(problem.provider)
         if problem.kind is Link.NOT_FOUND and problem.detail:
             yield f"looked in {shorten(problem.detail, 600)}"
