@@ -93,7 +93,7 @@ def simulate(nodes: int, each: int) -> None:
         write_job_report(Page(), report, Status.FAIL)
         coordinator.release(report.verdict.exit_code, roster)
         seconds = time.perf_counter() - start
-        status = Path(f"/proc/{store._child._process.pid}/status").read_text()
+        status = Path(f"/proc/{store._child.pid}/status").read_text()
     kilobytes = int(status.split("VmHWM:")[1].split()[0]) + resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(json.dumps([seconds, kilobytes * 1024 / 1e6, len(pack(card)), report.exclude]))
 

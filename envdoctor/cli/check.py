@@ -8,13 +8,12 @@ import typer
 from envdoctor.cli import STARTED
 from envdoctor.cli import options as o
 from envdoctor.cli.output import emit, ensure_writable, new_page
+from envdoctor.cli.work import working
 from envdoctor.engine.assess import assess, examine_baseline
 from envdoctor.engine.examine import examine
-from envdoctor.engine.plugins import load_plugins
 from envdoctor.model.codec import document
 from envdoctor.model.fact import Level
 from envdoctor.report.text import write_report
-from envdoctor.util.progress import on_stderr
 
 
 def command(
@@ -58,11 +57,11 @@ def command(
         plain_http=plain_http,
     )
     ensure_writable(output)
-    plugins = load_plugins(checks_dirs or ())
-    with on_stderr() as progress:
+    with working(checks_dirs, request) as (plugins, progress):
         expected = examine_baseline(request, plugins, progress)
         snapshot = examine(target, request, plugins, progress)
-    report = replace(assess(snapshot, request, plugins, expected), seconds=round(time.monotonic() - STARTED, 2))
+        report = assess(snapshot, request, plugins, expected)
+    report = replace(report, seconds=round(time.monotonic() - STARTED, 2))
 
     if format is o.GateFormat.JSON:
         emit(document(report), output)

@@ -10,6 +10,7 @@ from envdoctor.cli.output import emit, new_page
 from envdoctor.engine.plugins import load_plugins
 from envdoctor.model.codec import document
 from envdoctor.model.wiring import Check
+from envdoctor.preflight.run import OWN_CHECKS
 from envdoctor.report import markdown
 from envdoctor.util.errors import InputError, did_you_mean
 from envdoctor.util.text import printable
@@ -23,7 +24,8 @@ def _data(check: Check) -> dict[str, object]:
 
 
 def _traits(check: Check) -> str:
-    return f"Category {check.category}, from level {check.level}." + (
+    when = "run by preflight alone" if check in OWN_CHECKS else f"from level {check.level}"
+    return f"Category {check.category}, {when}." + (
         f" Skipped when one of these fails: {', '.join(check.after)}." if check.after else ""
     )
 
@@ -39,7 +41,7 @@ def list_checks(
 ) -> None:
     """List every check."""
     plugins = load_plugins(checks_dirs or ())
-    checks = sorted(plugins.checks.values(), key=lambda check: check.id)
+    checks = sorted([*plugins.checks.values(), *OWN_CHECKS], key=lambda check: check.id)
     if format is o.Format.JSON:
         emit(document({"checks": [_data(check) for check in checks]}), output)
     elif format is o.Format.MARKDOWN:
@@ -47,7 +49,11 @@ def list_checks(
     else:
         page, width = new_page(output), max((len(check.id) for check in checks), default=0) + 2
         for check in checks:
-            page.prose(check.title, indent=width + 10, label=f"{printable(check.id):{width}}{check.level}")
+            page.prose(
+                check.title,
+                indent=width + 11,
+                label=f"{printable(check.id):{width}}{'preflight' if check in OWN_CHECKS else check.level}",
+            )
         emit(str(page), output)
     emit("".join(f"envdoctor: {printable(problem.summary)}\n" for problem in plugins.problems), None, sys.stderr)
     raise typer.Exit(3 if plugins.problems else 0)
@@ -61,7 +67,7 @@ def show_check(
     checks_dirs: o.ChecksDirs = None,
 ) -> None:
     """Say what a check examines, and why."""
-    checks = load_plugins(checks_dirs or ()).checks
+    checks = {check.id: check for check in OWN_CHECKS} | load_plugins(checks_dirs or ()).checks
     check = checks.get(id) or checks.get(id.lower())
     if check is None:
         raise InputError(f"There is no check {id}.{did_you_mean(id, checks)}")

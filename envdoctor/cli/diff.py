@@ -7,14 +7,13 @@ import typer
 
 from envdoctor.cli import options as o
 from envdoctor.cli.output import emit, ensure_writable, new_page
+from envdoctor.cli.work import working
 from envdoctor.diff.compare import compare
 from envdoctor.diff.render import diff_markdown, write_diff
 from envdoctor.engine.assess import assess
 from envdoctor.engine.examine import examine
-from envdoctor.engine.plugins import load_plugins
 from envdoctor.model.codec import document
 from envdoctor.model.fact import Level
-from envdoctor.util.progress import on_stderr
 
 
 def command(
@@ -58,13 +57,12 @@ def command(
         plain_http=plain_http,
     )
     ensure_writable(output)
-    plugins = load_plugins(checks_dirs or ())
     whole = replace(request, only=(), skip=())  # they select findings, and must not narrow what is gathered
-    with on_stderr() as progress:
+    with working(checks_dirs, request) as (plugins, progress):
         old = examine(before, whole, plugins, progress)
         new = old if after == before else examine(after, whole, plugins, progress)
-    judged = (old, new) if old.kind == new.kind else (old.without_machine(), new.without_machine())
-    diff = compare(old, new, *(assess(snapshot, request, plugins).findings for snapshot in judged))
+        judged = (old, new) if old.kind == new.kind else (old.without_machine(), new.without_machine())
+        diff = compare(old, new, *(assess(snapshot, request, plugins).findings for snapshot in judged))
 
     if format is o.Format.JSON:
         emit(document(diff), output)

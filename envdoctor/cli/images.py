@@ -11,9 +11,9 @@ import typer
 from envdoctor.cli import STARTED
 from envdoctor.cli import options as o
 from envdoctor.cli.output import emit, new_page
+from envdoctor.cli.work import working
 from envdoctor.engine.assess import assess
 from envdoctor.engine.examine import examine
-from envdoctor.engine.plugins import load_plugins
 from envdoctor.matrix import views
 from envdoctor.matrix.catalog import Catalog
 from envdoctor.matrix.entry_file import NAME, NAME_RULE, file_name, write_entry
@@ -25,7 +25,6 @@ from envdoctor.report import markdown
 from envdoctor.report.text import write_report
 from envdoctor.util.errors import InputError
 from envdoctor.util.files import write_file
-from envdoctor.util.progress import on_stderr
 from envdoctor.util.text import printable, shorten, table
 
 command = typer.Typer(
@@ -110,10 +109,9 @@ def record_entry(
         platform=platform,
         plain_http=plain_http,
     )
-    plugins = load_plugins(checks_dirs or ())
-    with on_stderr() as progress:
+    with working(checks_dirs, request) as (plugins, progress):
         snapshot = examine(target, request, plugins, progress)
-    report = replace(assess(snapshot, request, plugins), seconds=round(time.monotonic() - STARTED, 2))
+        report = replace(assess(snapshot, request, plugins), seconds=round(time.monotonic() - STARTED, 2))
     if report.verdict is not Verdict.READY and not force:
         page = new_page(None)
         write_report(page, report)

@@ -7,12 +7,11 @@ import typer
 
 from envdoctor.cli import options as o
 from envdoctor.cli.output import emit, ensure_writable
+from envdoctor.cli.work import working
 from envdoctor.engine.examine import examine
-from envdoctor.engine.plugins import load_plugins
 from envdoctor.model.codec import snapshot_to_json
 from envdoctor.model.fact import Level
 from envdoctor.model.finding import Word
-from envdoctor.util.progress import on_stderr
 from envdoctor.util.text import printable
 
 
@@ -45,8 +44,7 @@ def command(
         plain_http=plain_http,
     )
     ensure_writable(output)
-    plugins = load_plugins(checks_dirs or ())
-    with on_stderr() as progress:
+    with working(checks_dirs, request) as (plugins, progress):
         snapshot = examine(target, request, plugins, progress)
     emit(snapshot_to_json(snapshot), output)
     gaps = [problem.summary for problem in plugins.problems]

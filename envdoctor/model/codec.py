@@ -91,7 +91,7 @@ def snapshot_from_json(text: str, origin: object) -> Snapshot:
     if not isinstance(data, dict) or "schema" not in data or not isinstance(data.get("facts"), dict):
         raise InputError(f"{origin} is not a snapshot. Write one with: envdoctor snapshot --output FILE")
     if data["schema"] != SCHEMA:
-        raise InputError(f"{origin} has snapshot format {data['schema']}; this release reads format {SCHEMA}.")
+        raise InputError(f"{origin} has snapshot format {data['schema']!r}; this release reads format {SCHEMA}.")
     stored = data.pop("facts")
     kinds = {kind.key: kind for kind in Fact.__subclasses__()}
     return replace(

@@ -65,7 +65,7 @@ class Share:
         patience = self._lab.deadline.within(2.0)
         for child in self._children:
             child.wait_gone(patience.left)
-        remove_segments(NcclLog.parse(_printed(child)) for child in self._children)
+        remove_segments(NcclLog.parse(child.output) for child in self._children)
 
     def _join_gloo(self) -> None:
         args = {"rank": self._order.seats[0][0], "ranks": self._order.ranks}
@@ -109,8 +109,3 @@ class Share:
             raise _Stopped(Answer(f"{step}: not finished after {self._order.seconds:.0f} s", hung=True))
         if self._store.read([f"{self._key}failed"]):
             raise _Stopped(Answer(called_off=True))
-
-
-def _printed(child: Child) -> str:
-    """So far: `finish` would end the child."""
-    return child._process.output if child._process else ""

@@ -109,6 +109,15 @@ class Child:
         return self._process is not None and self._process.exit_code is None
 
     @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    @property
+    def output(self) -> str:
+        """What it has printed so far."""
+        return self._process.output if self._process else ""
+
+    @property
     def current_step(self) -> str:
         return self._step
 

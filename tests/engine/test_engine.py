@@ -180,3 +180,16 @@ def test_a_failed_probes_output_is_read_with_the_log_signatures(site):
     assert (finding["category"], finding["summary"]) == ("gpu-arch", "It died.")
     assert finding["evidence"][0].startswith("cause: ")
     assert finding["fix"] != "Report it."
+
+
+def test_what_a_plugin_prints_stays_out_of_the_report(site):
+    result = site(mine="print('loading')\n" + declare("one", "print('judging')"))
+
+    assert result.json["verdict"] == "ready"
+    assert result.err.split() == ["loading", "judging"]
+
+
+def test_a_plugin_that_hangs_as_it_loads(site):
+    result = site("--timeout", "3", mine="time.sleep(600)")
+
+    assert (result.code, result.err) == (3, "envdoctor: Inconclusive: it did not finish within --timeout.\n")

@@ -1,0 +1,18 @@
+"""What a command sets up before it examines anything."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+
+from envdoctor.engine.plugins import Plugins, load_plugins
+from envdoctor.model.request import Request
+from envdoctor.util.clock import bounded
+from envdoctor.util.progress import Progress, on_stderr
+
+
+@contextmanager
+def working(checks_dirs: Iterable[Path] | None, request: Request) -> Iterator[tuple[Plugins, Progress]]:
+    """The plugins, loaded within --timeout. What they print goes to standard error, so that the report stands alone."""
+    with redirect_stdout(sys.stderr), on_stderr() as progress:
+        yield bounded(lambda: load_plugins(checks_dirs or ()), request.deadline.left), progress
