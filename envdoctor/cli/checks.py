@@ -49,11 +49,8 @@ def list_checks(
     else:
         page, width = new_page(output), max((len(check.id) for check in checks), default=0) + 2
         for check in checks:
-            page.prose(
-                check.title,
-                indent=width + 11,
-                label=f"{printable(check.id):{width}}{'preflight' if check in OWN_CHECKS else check.level}",
-            )
+            when = "preflight" if check in OWN_CHECKS else check.level
+            page.prose(check.title, indent=width + 11, label=f"{printable(check.id):{width}}{when}")
         emit(str(page), output)
     emit("".join(f"envdoctor: {printable(problem.summary)}\n" for problem in plugins.problems), None, sys.stderr)
     raise typer.Exit(3 if plugins.problems else 0)

@@ -55,7 +55,7 @@ class Share:
             answer = Answer(f"load: {error}", hung=isinstance(error, TimeoutError))
         if answer.error and not answer.hung:
             self._store.set({f"{self._key}failed": "+"})
-        log = NcclLog.parse("\n".join(map(_printed, self._children)))
+        log = NcclLog.parse("\n".join(child.output for child in self._children))
         warnings = () if answer.passed else tuple(f"NCCL WARN {line}" for line in log.warnings[:3])
         return replace(answer, network=log.network, evidence=warnings)
 

@@ -117,10 +117,6 @@ class Child:
         """What it has printed so far."""
         return self._process.output if self._process else ""
 
-    @property
-    def current_step(self) -> str:
-        return self._step
-
     def _wait(self, reached: Callable[[], object], until: Deadline) -> None:
         """Until that state, the child's end, `until`, the step's own limit or the command's deadline."""
         with self._changed:
