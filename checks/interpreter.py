@@ -13,6 +13,7 @@ from envdoctor.api import (
     Place,
     Torch,
     check,
+    command,
     commented,
     count,
     export,
@@ -109,9 +110,14 @@ def cuda_build(
     else:
         package = packages.get("torch") if packages else None
         install = pip(interpreter, package, "install", "--force-reinstall", f"torch=={torch.version.partition('+')[0]}")
+        fix = commented(install, "Take it from an index of CUDA builds, not from one of CPU builds.")
+        if package and package.installer == "conda":
+            prefix = ["--prefix", interpreter.prefix] if interpreter and interpreter.prefix else []
+            install = command("conda", "install", *prefix, "--channel", "conda-forge", "pytorch-gpu")
+            fix = commented(install, "Where there is no driver, set CONDA_OVERRIDE_CUDA to the CUDA version first.")
         no_gpu = kernel is not None and not (kernel.version or kernel.pci_gpus or kernel.device_nodes)
         yield (warn if no_gpu else fail)(
             f"torch {torch.version} is a {'ROCm' if torch.hip else 'CPU'} build: it cannot use an NVIDIA GPU.",
-            fix=commented(install, "Take it from an index of CUDA builds, not from one of CPU builds."),
+            fix=fix,
             subject=torch.folder,
         )

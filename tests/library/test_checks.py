@@ -135,3 +135,11 @@ def test_cudnns_engines_fail_only_when_seen(mapped, status):
 
 def test_an_image_with_no_python_says_so():
     assert statuses(interpreter.usable_interpreter, Libraries()) == [Status.INFO]
+
+
+def test_condas_cpu_build_is_replaced_by_conda():
+    [finding] = judge(
+        interpreter.cuda_build, Torch("2.13.0"), Packages((Package("torch", "2.13.0", installer="conda"),))
+    )
+
+    assert finding.fix.startswith("conda install --channel conda-forge pytorch-gpu\n")
