@@ -1,6 +1,7 @@
 """Which RDMA ports NCCL would use, and what stands in the way."""
 
 from collections.abc import Iterable
+from statistics import multimode
 
 from envdoctor.api import (
     Action,
@@ -49,6 +50,16 @@ def selected(rdma: Rdma, settings: NcclSettings) -> list[RdmaPort]:
         for port in ports
         if port.active and port.link_layer in LINK_LAYERS and wanted.takes(port.device, port.number)
     ]
+
+
+def side_ports(rdma: Rdma, settings: NcclSettings) -> list[RdmaPort]:
+    """Selected ports that are slower than most and not asked for by name, as those for storage and management are.
+
+    NCCL gives each GPU the cards to which it has most bandwidth (ncclTopoGetLocal), so it passes these over.
+    """
+    ports = selected(rdma, settings)
+    usual = max(multimode(port.rate for port in ports if port.rate), default=0)
+    return [port for port in ports if port.rate and port.rate < usual and not named(settings, port.device)]
 
 
 def wanted_devices(rdma: Rdma, settings: NcclSettings) -> list[RdmaDevice]:

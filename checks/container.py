@@ -229,5 +229,7 @@ def imex(
     summary = f"There is no IMEX channel in {folder}, so NCCL cannot use multi-node NVLink on the {names[0]}."
     if allreduce and not allreduce.passed and settings.since("2.25"):
         yield at_run_time(level, summary, fix=launchers.imex_channel(folder).fix(host), subject=folder)
+    elif allreduce and allreduce.passed and allreduce.several_gpus and settings.since("2.25"):
+        yield info(f"There is no IMEX channel in {folder}, and NCCL found no multi-node NVLink that would need one.")
     else:
         yield warn(summary, fix=launchers.imex_channel(folder).fix(host), subject=folder)

@@ -117,6 +117,10 @@ def _dropped_at_start(plugin: NcclPlugin, chosen: str, complaints: list[str], rd
     if cardless and any(name.startswith(FOR_CARDS) for name in plugin.needs):
         summary = f"NCCL chose {chosen} over the net plugin {plugin.path}, which is harmless without an RDMA card."
         return info(summary, evidence=complaints[:3], subject=plugin.path)
+    for_libfabric = any(name.startswith("libfabric.") for name in plugin.needs)
+    if for_libfabric and chosen == "IB" and rdma and not any(device.efa for device in rdma.devices):
+        summary = f"NCCL chose IB over the net plugin {plugin.path}, which is harmless without an EFA card."
+        return info(summary, evidence=complaints[:3], subject=plugin.path)
     reason = complaints[0].rstrip(".") if complaints else "it did not start, or found no device"
     return warn(
         f"NCCL dropped the net plugin {plugin.path} and chose {chosen}: {reason}.",

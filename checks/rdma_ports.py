@@ -29,7 +29,18 @@ from envdoctor.api import (
     warn,
 )
 
-from ._rdma import LINK_LAYERS, NO_PORT, lost_rdma, named, port_table, selected, selection, switched_off, usable_ports
+from ._rdma import (
+    LINK_LAYERS,
+    NO_PORT,
+    lost_rdma,
+    named,
+    port_table,
+    selected,
+    selection,
+    side_ports,
+    switched_off,
+    usable_ports,
+)
 from ._settings import assignment, at_run_time, change, removal, shown
 
 MEND_LINK = "Check the cable, the transceiver and the switch port; a port in INIT waits for a subnet manager."
@@ -107,19 +118,26 @@ def ports(rdma: Rdma, settings: NcclSettings, policy: Policy, level: Level) -> I
         yield ok(f"{len(active)} of {count(len(rdma.ports), 'port')} active", evidence=port_table(rdma.ports))
 
 
+def _kind(rdma: Rdma, port: RdmaPort) -> tuple[str, str]:
+    """The link layer and the card's generation, which is the first number of its firmware: 28 for a ConnectX-7."""
+    firmware = next(device.firmware for device in rdma.devices if device.name == port.device)
+    return port.link_layer, (firmware or "").partition(".")[0]
+
+
 @check("rdma.rate", Category.NETWORK)
 def rate(rdma: Rdma, settings: NcclSettings, policy: Policy, level: Level) -> Iterator[Outcome]:
     """No port that NCCL uses has come up slow.
 
     A ring goes at the pace of its slowest link. A port is slow if it is below `expect.nic_rate` in --config, or if it
-    alone is slower than three or more others of its kind. Storage ports often differ, and come in pairs.
+    alone is slower than three or more others of its link layer and generation. Ports for storage and management
+    often differ: they come in pairs, or are on another kind of card.
     """
     in_use = selected(rdma, settings) or [port for one in rdma.devices if one.efa for port in one.ports if port.active]
     rates = {port: port.rate for port in in_use if port.rate}
     if not rates:
         yield NO_PORT
         return
-    evidence, layer = port_table(rates), mode(port.link_layer for port in rates)
+    evidence, kind = port_table(rates), mode(_kind(rdma, port) for port in rates)
     if floor := policy.expect.nic_rate:
         slow = [port for port in rates if rates[port] < floor]
         if slow and len(rates) - len(slow) < (policy.expect.nics or len(rates)):
@@ -130,7 +148,7 @@ def rate(rdma: Rdma, settings: NcclSettings, policy: Policy, level: Level) -> It
             )
             return
     else:
-        alike = {port: speed for port, speed in rates.items() if port.link_layer == layer}
+        alike = {port: speed for port, speed in rates.items() if _kind(rdma, port) == kind}
         usual = mode(alike.values())
         slow = [port for port, speed in alike.items() if speed < usual]
         if len(slow) == 1 and len(alike) > 3:
@@ -191,7 +209,10 @@ def hca(rdma: Rdma, settings: NcclSettings, level: Level, container: Container |
             "NCCL_IB_HCA",
             _exactly([port for port in taken if port.link_layer == max(LINK_LAYERS, key=layers.__getitem__)]),
         )
-        if container and (container.nodes or 1) > 1:
+        side = side_ports(rdma, settings)
+        if len({port.link_layer for port in taken if port not in side}) == 1:
+            yield info(f"{summary}; it prefers the faster ones, which are of one kind.", evidence=evidence, fix=fix)
+        elif container and (container.nodes or 1) > 1:
             yield warn(f"{summary}.", evidence=evidence, fix=fix, subject="NCCL_IB_HCA")
         else:
             yield info(f"{summary}; that matters only between nodes.", evidence=evidence, fix=fix)
@@ -215,7 +236,9 @@ def gids(
     From 2.21 NCCL looks for a RoCE v2 address itself, and NCCL_IB_GID_INDEX is best left unset: indexes differ between
     nodes and containers. Older releases take index 0, a link-local RoCE v1 address that no router passes on.
     """
-    roce = [port for port in usable_ports(rdma, settings, library, verbs) if port.link_layer == "Ethernet"]
+    usable, side = usable_ports(rdma, settings, library, verbs), side_ports(rdma, settings)
+    main = [port for port in usable if port not in side] or usable
+    roce = [port for port in main if port.link_layer == "Ethernet"]
     if not roce:
         yield NO_PORT
         return

@@ -145,6 +145,13 @@ def test_multi_node_nvlink_needs_an_imex_channel(name, channels, status):
     assert statuses(imex, Container(imex_channels=channels), nvml, nccl(), Allreduce(False)) == [status]
 
 
+@pytest.mark.parametrize(("version", "status"), [("2.27.7", "info"), ("2.23.4", "warn")])
+def test_an_nccl_that_would_have_refused_shows_that_no_imex_channel_is_needed(version, status):
+    nvml, passed = Nvml(PASSED, gpus=(Gpu(0, name="NVIDIA GB200"),)), Allreduce(True, gpus=("a", "b"))
+
+    assert statuses(imex, Container(), nvml, nccl(version), passed) == [status]
+
+
 @pytest.mark.rig
 def test_a_real_small_mount_and_real_limits_are_seen_and_the_fixes_end_them():
     if subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode:

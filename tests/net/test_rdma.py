@@ -211,9 +211,34 @@ def test_a_slow_port(node, examine):
     assert alarms(examine(policy=Policy(expect=Expected(nics=3, nic_rate=400)))) == []
 
 
+def test_a_lone_slower_card_of_another_generation_is_no_fault(node, examine):
+    cards(node, 8, layer="Ethernet")
+    node.card("mlx5_8", layer="Ethernet", rate="100 Gb/sec (4X EDR)")
+    node.write("sys/class/infiniband/mlx5_8/fw_ver", "22.39.1002")
+
+    assert alarms(examine()) == []
+
+
+def test_a_slower_ethernet_port_beside_infiniband_counts_only_if_it_is_named(node, examine):
+    cards(node, 4)
+    node.card("mlx5_an0", layer="Ethernet", gids=())
+    asked = alarms(examine(Container(nodes=2), NCCL_IB_HCA="mlx5_0,mlx5_1,mlx5_an0"))
+
+    assert alarms(examine(Container(nodes=2))) == []
+    assert {alarm.id for alarm in asked} == {"rdma.selection", "rdma.gids"}
+
+
+def test_a_plugin_for_efa_is_not_missed_on_infiniband(node, lib, examine):
+    plugin(lib / "libnccl-net.so", "ncclNetPlugin_v9", needs=[library(lib / "libfabric.so.1")])
+    cards(node, 1)
+
+    assert alarms(examine(Allreduce(True, network="IB"))) == []
+    assert "plugin.net" in [alarm.id for alarm in alarms(examine(Allreduce(True, network="Socket")))]
+
+
 def test_two_link_layers_matter_between_nodes(node, examine):
     cards(node, 2)
-    node.card("mlx5_2", layer="Ethernet")
+    node.card("mlx5_2", layer="Ethernet", rate="400 Gb/sec (4X NDR)")
 
     assert alarms(examine()) == []
     assert [alarm.fix for alarm in alarms(examine(Container(nodes=2)))] == ["export NCCL_IB_HCA='=mlx5_0:1,mlx5_1:1'"]
