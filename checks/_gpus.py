@@ -10,6 +10,8 @@ G = TypeVar("G")
 
 # The CUresult codes with which cuInit says that it has no GPU to offer.
 NO_DEVICE, INVALID_DEVICE = 100, 101
+# Those with which it says that the wrong libcuda was loaded.
+STUB, MISMATCH, COMPAT_UNSUPPORTED = 34, 803, 804
 
 NO_GPU = skip("Not examined: no GPU is usable.")
 NO_READING = skip("Not examined: NVML gives no such reading here.")

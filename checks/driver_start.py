@@ -27,10 +27,9 @@ from envdoctor.api import (
 
 from ._copies import without_entries
 from ._cuda_errors import driver_problem, error_of
-from ._gpus import NO_DEVICE, NO_GPU, RESET, lacks_instance, without_gpu
+from ._gpus import COMPAT_UNSUPPORTED, MISMATCH, NO_DEVICE, NO_GPU, RESET, STUB, lacks_instance, without_gpu
 from ._visible_devices import hides_every_gpu
 
-STUB, MISMATCH, COMPAT_UNSUPPORTED = 34, 803, 804
 NVML_NOT_LOADED, NVML_MISMATCH = 9, 18
 
 _PASS_GPUS = {

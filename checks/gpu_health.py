@@ -27,6 +27,8 @@ _RECOVERY = {
     3: "an end to all P2P traffic",
     4: "a reset of the GPU once its work has ended",
     5: "a recovery of the IMEX domain",
+    6: "a reset of the bus",
+    7: "a reboot of the system",
 }
 #: By bit of the clock event reasons. The first is set along with the second and the third.
 _SLOWDOWNS = {0x40: "overheating", 0x80: "the power brake", 0x20: "its temperature limit", 0x8: "a hardware slowdown"}

@@ -14,6 +14,7 @@ from envdoctor.api import (
     TorchRun,
     check,
     command,
+    info,
     ok,
     same_release,
     skip,
@@ -179,14 +180,14 @@ def extensions(run: TorchRun) -> Iterator[Outcome]:
 def triton(run: TorchRun) -> Iterator[Outcome]:
     """Triton compiles a kernel that runs correctly.
 
-    torch.compile stands on it. Triton needs a C compiler and Python's headers at run time. Compiling takes seconds,
-    so this runs at the full level.
+    torch.compile stands on it. Triton needs a C compiler and Python's headers at run time. Runtime images come
+    without them, so their absence is only noted. Compiling takes seconds, so this runs at the full level.
     """
     step = run.step("triton.kernel")
     text = f"{step.error}\n{step.output}" if step else ""
     if step and ("Failed to find C compiler" in text or "Python.h: No such file" in text):
-        yield warn(
-            "Triton lacks a C compiler or Python's headers, so torch.compile will fail.",
+        yield info(
+            "Triton lacks a C compiler or Python's headers, which matters only to torch.compile and Triton kernels.",
             evidence=step_evidence(step),
             fix="Install gcc and the headers of this Python (python3-dev on Debian and Ubuntu) in the image.",
         )

@@ -54,6 +54,7 @@ def test_the_facts_survive_being_stored(healthy):
         ("remap_pending@3=1", "gpu.memory-errors", "warn", "waiting for a reset"),
         ("nvmlDeviceGetRemappedRows=3 retire_pending@3=1", "gpu.memory-errors", "warn", "waiting for a reset"),
         ("field230@3=2", "gpu.recovery", "fail", "a reboot of the node"),
+        ("field230@3=6", "gpu.recovery", "fail", "a reset of the bus"),
         ("reasons@3=0x48", "gpu.slowdown", "warn", "overheating"),
         ("reasons@3=0x88", "gpu.slowdown", "warn", "the power brake"),
         ("width@3=8", "gpu.pcie", "warn", "x8 of x16"),
@@ -83,6 +84,9 @@ def test_a_fault_of_one_gpu_is_one_finding_that_names_it(node, faults, id, statu
         pytest.param("links_down=0x3ffff fabric_state=2", 1, id="one GPU of a switched board in a virtual machine"),
         pytest.param("name=NVIDIA_A100_PCIe links=12 field147=0 links_down@2=0xfff", 3, id="a card with no bridge"),
         pytest.param("name=V100-SXM2 capability=70 links=6 field147=0 links_down=3 links_down@1=1", 4, id="half mesh"),
+        pytest.param("name=A100-SXM4 links=12 links_down=0x3f", 4, id="a virtual machine with half of the switches"),
+        pytest.param("name=NVIDIA_GeForce_RTX_4090 links=0 fabric_state=0 width@1=4", 2, id="a desktop's second slot"),
+        pytest.param("name=\udcf8\udc95 links=0 fabric_state=0", 1, id="a name that is no text, as under WSL"),
         pytest.param("name=NVIDIA_H800 links=8", 8, id="a model with fewer links"),
         pytest.param("name=RTX_4090 links=0 fabric_state=0 nvmlDeviceGetTotalEccErrors=3", 2, id="a desktop"),
         pytest.param("nvmlDeviceGetGpuFabricInfoV=13 nvmlDeviceGetFieldValues=4", 2, id="an old driver"),
@@ -114,6 +118,27 @@ def test_links_that_all_gpus_lost_are_missed(node):
     [finding] = node("links_down=0xf").alarms()
 
     assert finding.summary == "NVLink is degraded on each of the 8 GPUs: 14 of 18 links are active."
+
+
+def test_a_share_of_a_whole_board_is_held_to_all_of_its_links(node):
+    [finding] = node("links_down=0xf", gpus=2).alarms(ON_THE_BUS)
+
+    assert "14 of 18 links" in finding.summary
+
+
+@pytest.mark.parametrize(
+    ("fault", "env", "causes"),
+    [
+        ("cuInit=803", {}, ["driver.init"]),
+        ("", {"CUDA_VISIBLE_DEVICES": ""}, ["gpu.visible"]),
+        (f"used={79 * GIB}", {}, ["gpu.busy"]),
+        ("cuInit=802", {}, ["gpu.fabric"]),
+    ],
+)
+def test_a_lone_gpu_outside_the_fabric_is_blamed_only_for_what_that_causes(node, fault, env, causes):
+    alarms = node(f"fabric_state=2 {fault}", gpus=1, **env).alarms()
+
+    assert [one.id for one in alarms if not one.unfinished] == causes
 
 
 def test_a_fault_of_a_gpu_that_the_job_leaves_out_is_no_alarm(node):

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from envdoctor.api import Ending, Status, Step, TorchRun
+from envdoctor.checks.torch_jobs import triton
+from envdoctor.testing import judge
 from tests.support import standins
 from tests.support.cli import ENVDOCTOR, clean_env, envdoctor
 
@@ -173,3 +176,16 @@ def test_ending_the_doctor_leaves_no_process(driver, python, tmp_path, number):
     assert "Traceback" not in said
     assert len(pids.read_text().split()) == 2
     assert alive(pids.read_text().split()) == []
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        ("RuntimeError: Failed to find C compiler. Please specify via CC environment variable.", Status.INFO),
+        ("RuntimeError: Cannot find ptxas", Status.FAIL),
+    ],
+)
+def test_triton_without_a_compiler_is_normal_in_a_runtime_image(error, status):
+    run = TorchRun((Step("triton.kernel", Ending.FAILED, error=error),), device=0)
+
+    assert [finding.status for finding in judge(triton, run)] == [status]

@@ -27,6 +27,8 @@ def _known(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any
         if error.value in _SICK:
             raise
         return None
+    except UnicodeDecodeError:  # under WSL, driver 555 gives a name that is no text
+        return None
 
 
 def _field(handle: Any, field: int) -> int | None:
