@@ -177,11 +177,15 @@ def test_plain_http_beyond_loopback_only_on_request(registry, monkeypatch):
     assert files("docker://example.test/toy:v1", plain_http=True) == FILES
 
 
+def certificate(pem):
+    names = ["-subj", f"/CN={pem.stem}", "-addext", "subjectAltName=IP:127.0.0.1"]
+    run("openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-keyout", pem, "-out", pem, *names)
+    return pem
+
+
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 def test_a_certificate_is_verified(registry, tmp_path, monkeypatch):
-    pem = tmp_path / "tls.pem"
-    names = ["-subj", "/CN=toy", "-addext", "subjectAltName=IP:127.0.0.1"]
-    run("openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-keyout", pem, "-out", pem, *names)
+    pem = certificate(tmp_path / "tls.pem")
     with serving(registry, certificate=pem) as host:
         assert "certificate verify failed" in refusal(f"docker://{host}/toy:v1")
         monkeypatch.setenv("SSL_CERT_FILE", str(pem))
@@ -258,3 +262,47 @@ def test_layers_are_fetched_side_by_side(registry):
     registry.fault = lambda request: request.path.endswith(digests) and meeting.wait() < 0
 
     assert files(f"docker://{registry.host}/toy:three") == {"etc/os-release": b"2"}
+
+
+def test_a_token_is_renewed_where_the_first_came_from(registry):
+    """nvcr.io answers an expired token with another realm, which refuses those who have no login."""
+    registry.scheme, registry.token_life = "Bearer", 2
+
+    def expire(request):
+        if registry.tokens.get(request.headers.get("Authorization")) == 0:
+            challenge = f'Bearer realm="http://{registry.host}/other",service="registry",error="invalid_token"'
+            request.reply(401, headers={"WWW-Authenticate": challenge})
+            return True
+        return False
+
+    registry.fault = expire
+    assert files(registry.image) == FILES
+    assert registry.paths.count("/token") == 2
+
+
+@pytest.mark.parametrize("form", ['{}, Basic realm="Registry"', 'Basic realm="Registry", {}'])
+@pytest.mark.parametrize("scheme", ["Bearer", "bearer"])
+def test_a_challenge_of_several_schemes(registry, form, scheme):
+    registry.scheme = "Bearer"
+    headers = {"WWW-Authenticate": form.format(f'{scheme} realm="http://{registry.host}/token",service=stand-in')}
+    registry.fault = lambda it: len(registry.paths) == 1 and (it.reply(401, headers=headers) or True)
+    assert files(registry.image) == FILES
+
+
+def test_podmans_login_for_the_nearest_namespace(registry, tmp_path):
+    registry.scheme, registry.login = "Basic", ("me", "right")
+    passwords = {"/other": "wrong", "": "wrong", "/team": "right", "/team/to": "wrong"}
+    auths = {registry.host + path: {"auth": basic("me", password)} for path, password in passwords.items()}
+    write_tree(tmp_path, {"run/containers/auth.json": json.dumps({"auths": auths})})
+    assert files(registry.image) == FILES
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_a_registrys_own_authority_is_trusted_beside_the_usual_ones(registry, tmp_path, monkeypatch):
+    own, usual = certificate(tmp_path / "own.pem"), certificate(tmp_path / "usual.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(usual))
+    with serving(registry, certificate=own) as host, serving(registry.send, certificate=usual) as storage:
+        on_layer(registry, lambda it: it.reply(307, headers={"Location": f"https://{storage}{it.path}"}))
+        assert "certificate verify failed" in refusal(f"docker://{host}/toy:v1")
+        write_tree(tmp_path, {f"home/.config/containers/certs.d/{host}/site.crt": own.read_text()})
+        assert files(f"docker://{host}/toy:v1") == FILES

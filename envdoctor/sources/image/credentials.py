@@ -32,7 +32,7 @@ def find_login(reference: Reference, realm: str | None) -> tuple[Login | None, l
     problems: list[str] = []
     for path in [] if reference.user else _docker_files():
         try:
-            if login := _docker_login(path, reference.host):
+            if login := _docker_login(path, reference):
                 return login, problems
         except InputError as error:
             problems.append(str(error))
@@ -57,14 +57,17 @@ def _docker_files() -> Iterator[str]:
     return (path for path in paths if path and os.path.isfile(path))
 
 
-def _docker_login(path: str, host: str) -> Login | None:
+def _docker_login(path: str, reference: Reference) -> Login | None:
+    """Podman also keeps logins for a namespace, of which the longest counts. The SDK would take the host's first."""
     import docker.auth
 
-    helper = None
+    helper, host = None, reference.host
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of a helper that is not installed, which then raises
             config = docker.auth.load_config(path)
+            if keys := [key for key in config.auths if f"{host}/{reference.repository}/".startswith(f"{key}/")]:
+                config.add_auth(host, config.auths[max(keys, key=len)])
             helper = config.get_credential_store(host) if isinstance(config, docker.auth.AuthConfig) else None
             entry = bounded(lambda: config.resolve_authconfig(host), HELPER_TIMEOUT)
             found = {key.lower(): value for key, value in (entry or {}).items()}

@@ -1,15 +1,19 @@
 """HTTP as a registry needs it: TLS unless told otherwise, retries, and downloads that resume."""
 
+import glob
 import ipaddress
 import os
 import re
 import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import requests
+import requests.adapters
 
 from envdoctor import __version__
 from envdoctor.binary.compression import CHUNK
@@ -20,6 +24,8 @@ TIMEOUTS = (10, 30)
 #: Seconds before each further attempt, and the most that a server's Retry-After may make of them.
 PAUSES, LONGEST_PAUSE = (0.25, 1.0, 2.0), 10
 _PASSING = {408, 429, 500, 502, 503, 504}
+#: Where Docker and Podman keep a folder of certificates for each registry.
+_CERTIFICATES = ("/etc/docker/certs.d", "/etc/containers/certs.d", "~/.config/containers/certs.d")
 
 
 def is_loopback(url: str) -> bool:
@@ -37,13 +43,29 @@ def cause_of(error: BaseException) -> str:
     return re.sub(r" \(_ssl\.c:\d+\)|\?\S+", "", getattr(error, "strerror", None) or str(error)).rstrip(".")
 
 
+class _PrivateAuthorities(requests.adapters.HTTPAdapter):
+    """Trusts a registry's own authorities beside the usual ones: its layers may be with a public storage service."""
+
+    def __init__(self, host: str) -> None:
+        super().__init__()
+        self._certificates = ""
+        for folder in _CERTIFICATES:
+            for path in glob.glob(glob.escape(os.path.expanduser(f"{folder}/{host}")) + "/*.crt"):
+                with suppress(OSError):
+                    self._certificates += Path(path).read_text("ascii", errors="ignore") + "\n"
+
+    def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
+        super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call]
+        conn.conn_kw["ca_cert_data"] = self._certificates or None
+
+
 class Client(requests.Session):
     def __init__(self, host: str, plain_http: bool) -> None:
         super().__init__()
         self._plain_http = plain_http
         self.headers.update({"User-Agent": f"envdoctor/{__version__}", "Accept-Encoding": "identity"})
-        own = f"/etc/docker/certs.d/{host}/ca.crt"
-        self.verify = own if os.path.isfile(own) else ssl.get_default_verify_paths().cafile or True
+        self.verify = ssl.get_default_verify_paths().cafile or True
+        self.mount("https://", _PrivateAuthorities(host))
         self.auth = lambda request: request  # or requests would put a login from ~/.netrc in the place of ours
 
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:

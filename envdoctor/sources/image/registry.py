@@ -40,6 +40,7 @@ class _Registry:
         self._scheme = "http" if plain_http else "https"
         self._authorization: dict[str, str] = {}
         self._logging_in = threading.Lock()
+        self._challenge = ""
         self._login: Login | None = None
         self._login_problems: list[str] = []
 
@@ -53,6 +54,9 @@ class _Registry:
             checkable = oci.DIGEST.fullmatch(digest) and not signed
             manifest: oci.Document = oci.parse(oci.verified(chunks, digest) if checkable else chunks, "a manifest")
             return manifest
+
+    def lacks(self, digest: str) -> bool:
+        return False
 
     def manifest(self, digest: str) -> Iterator[bytes]:
         return self._download(f"manifests/{digest}", None)
@@ -115,9 +119,10 @@ class _Registry:
         raise InputError(f"The registry {self._host} could not serve {self._reference} ({self._answer(response)}).")
 
     def _log_in(self, challenge: str) -> None:
-        pairs = re.findall(r'(\w+)=(?:"([^"]*)"|([^\s,]*))', challenge.partition("Bearer ")[2] or challenge)
-        given = {key.lower(): quoted or bare for key, quoted, bare in pairs}
-        bearer = re.search(r"(?i)(^|,)\s*bearer\s", challenge) is not None and "realm" in given
+        """The first challenge stands, as in Docker. nvcr.io's to an expired token names a realm that gives no other."""
+        self._challenge = self._challenge or challenge
+        given = _bearer_parameters(self._challenge)
+        bearer = "realm" in given
         self._login, self._login_problems = find_login(self._reference, given["realm"] if bearer else None)
         self._authorization = {"Authorization": f"Bearer {self._token(given)}"} if bearer else _basic(self._login)
 
@@ -156,6 +161,13 @@ class _Registry:
         for secret in [value.partition(" ")[2] for value in sent] + ([self._login.secret] if self._login else []):
             words = words.replace(secret, HIDDEN)
         return f"HTTP {response.status_code}, {shorten(words)}".removesuffix(", ")
+
+
+def _bearer_parameters(challenge: str) -> dict[str, str]:
+    """Other schemes, each with a realm of its own, may stand before and after it (RFC 9110, 11.6.1)."""
+    rest = "".join(re.split(r"(?i)(?:^|,)\s*bearer\s", challenge, maxsplit=1)[1:])
+    pairs = re.findall(r'(\w+)=(?:"([^"]*)"|([^\s,]*))', rest)
+    return {key.lower(): quoted or bare for key, quoted, bare in reversed(pairs)}
 
 
 def _basic(login: Login | None) -> dict[str, str]:
