@@ -2,11 +2,14 @@
 
 import gzip
 import json
+import os
+import threading
 
 import pytest
 
+from envdoctor.sources.image import daemon as client
 from tests.support.cli import envdoctor
-from tests.support.images import Layout, docker_save, files, opened, refusal, sha256, tar
+from tests.support.images import Layout, docker_save, files, opened, refusal, sha256, tar, write_tree
 from tests.support.registry import Daemon, Registry, free_port, serving
 
 FILES = {"etc/os-release": b"ID=daemon"}
@@ -76,3 +79,32 @@ def test_a_daemon_that_dies_while_it_exports(daemon):
 def test_a_corrupt_export(daemon):
     daemon.archive = daemon.archive.replace(b"ID=daemon", b"ID=broken")
     assert "has a layer, 0/layer.tar, that is corrupt" in refusal(daemon.image)
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "cut", "cause"),
+    [(200, bytes(9000), 3000, "timed out"), (500, {"message": "no space left"}, None, ": no space left.")],
+    ids=["falls silent", "fails"],
+)
+def test_an_export_that_does_not_come(tmp_path, monkeypatch, status, body, cut, cause):
+    monkeypatch.setattr(client, "EXPORT_TIMEOUT", 1)
+    daemon, over = Daemon("toy", docker_save(FILES)[0], b""), threading.Event()
+
+    def answer(request):
+        if not request.path.endswith("/get"):
+            return daemon(request)
+        request.reply(status, body, cut=cut)
+        return over.wait(20)
+
+    with serving(answer, unix=tmp_path / "daemon"):
+        assert cause in refusal("docker-daemon:toy")
+        over.set()
+
+
+@pytest.mark.skipif(os.path.exists("/var/run/docker.sock"), reason="Docker's own socket comes first")
+def test_dockers_current_context_comes_before_podmans_socket(tmp_path, monkeypatch):
+    monkeypatch.delenv("DOCKER_HOST")
+    write_tree(tmp_path, {"run/podman/podman.sock": ""})
+    assert client._address() == {"DOCKER_HOST": f"unix://{tmp_path}/run/podman/podman.sock"}
+    write_tree(tmp_path, {"home/.docker/config.json": '{"currentContext": "desktop-linux"}'})
+    assert client._address() == {}

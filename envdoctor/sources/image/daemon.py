@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
+from urllib.parse import quote
 
 import docker
 import docker.errors
+import docker.utils.config
 import requests
 
 from envdoctor.binary.compression import CHUNK
@@ -61,7 +63,9 @@ def daemon_image(name: str, platform: str | None, layers: LayerCache, progress: 
 
 def _address() -> dict[str, str]:
     """DOCKER_HOST for a socket that the SDK would not find: Podman's, or that of a Docker without root."""
-    if os.environ.get("DOCKER_HOST") or os.environ.get("DOCKER_CONTEXT") or os.path.exists("/var/run/docker.sock"):
+    config = docker.utils.config.load_general_config()
+    context = os.environ.get("DOCKER_CONTEXT") or (config.get("currentContext") if isinstance(config, dict) else None)
+    if os.environ.get("DOCKER_HOST") or context not in (None, "", "default") or os.path.exists("/var/run/docker.sock"):
         return {}
     runtime = os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}"
     sockets = [f"{runtime}/docker.sock", f"{runtime}/podman/podman.sock", "/run/podman/podman.sock"]
@@ -95,6 +99,9 @@ class _Daemon:
             return self.api.inspect_image(image)  # type: ignore[no-untyped-call]
 
     def export(self, image: str) -> Iterator[bytes]:
-        self.api.timeout = EXPORT_TIMEOUT
-        with self._talking(image):
-            yield from self.api.get_image(image, CHUNK)
+        """The SDK's `get_image` lifts the timeout once the headers have come, and could then wait for ever."""
+        url = f"{self.api.base_url}/v{self.api.api_version}/images/{quote(image, '/:')}/get"
+        with self._talking(image), self.api.get(url, stream=True, timeout=EXPORT_TIMEOUT) as response:
+            if not response.ok:
+                docker.errors.create_api_error_from_http_exception(requests.HTTPError(response=response))
+            yield from response.iter_content(CHUNK)
