@@ -22,7 +22,7 @@ def peek(chunks: Iterable[bytes], length: int) -> tuple[bytes, Iterator[bytes]]:
 
 
 def is_compressed(head: bytes) -> bool:
-    return head.startswith((GZIP_MAGIC, zstd.MAGIC, *_UNREAD))
+    return head.startswith((GZIP_MAGIC, *zstd.MAGICS, *_UNREAD))
 
 
 def decompress(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -33,7 +33,7 @@ def decompress(chunks: Iterable[bytes]) -> Iterator[bytes]:
             raise BadImage(f"is compressed with {name}; only gzip and zstd are read")
     if head.startswith(GZIP_MAGIC):
         return _gunzip(chunks)
-    return zstd.decompress(chunks, CHUNK) if head.startswith(zstd.MAGIC) else chunks
+    return zstd.decompress(chunks, CHUNK) if head.startswith(zstd.MAGICS) else chunks
 
 
 def _gunzip(chunks: Iterable[bytes]) -> Iterator[bytes]:

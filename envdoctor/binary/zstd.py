@@ -6,7 +6,8 @@ from functools import cache
 
 from envdoctor.binary.damage import BadImage
 
-MAGIC = b"\x28\xb5\x2f\xfd"
+#: A stream starts with a frame of data or, as pzstd's does, with one of sixteen kinds to be skipped (RFC 8878).
+MAGICS = (b"\x28\xb5\x2f\xfd", *(bytes([0x50 + kind, 0x2A, 0x4D, 0x18]) for kind in range(16)))
 
 
 class _Buffer(ctypes.Structure):

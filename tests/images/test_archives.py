@@ -201,3 +201,33 @@ def test_damage_in_the_archives_own_compression_is_not_taken_for_a_cut(tmp_path)
     archive = tar(docker_save({"large": bytes(3 << 20)})[1])
     image = write_tree(tmp_path, {"image": gzip.compress(archive[: 2 << 20]) + b"junk" * 9}) / "image"
     assert "holds damaged gzip data" in refusal(image)
+
+
+@FORMS
+def test_docker_25_may_save_an_empty_index(tmp_path, form):
+    entries = docker_save(*LAYERS, architecture="amd64")[1] | {"index.json": '{"schemaVersion":2,"manifests":null}'}
+    image = save(tmp_path, entries, form)
+    assert files(image, platform="linux/amd64") == FILES
+    assert refusal(image, platform="linux/arm64").endswith("is an image for linux/amd64, not for linux/arm64.")
+
+
+@FORMS
+@pytest.mark.parametrize("docker", [False, True], ids=["layout", "docker save"])
+def test_containerd_saves_attestations_beside_an_index_of_platforms_that_it_lacks(tmp_path, form, docker):
+    layout, names = Layout(tmp_path / "image"), ("ppc64le", "s390x", ARCHITECTURE)
+    manifests = [layout.manifest([{"for": name}], architecture=name) for name in names]
+    layout.path(manifests[-1]).unlink()
+    subject = {"annotations": {"io.containerd.manifest.subject": manifests[0]["digest"]}}
+    layout.listed.append(layout.blob({"layers": []}, "") | subject)
+    own = docker_save({"for": "ppc64le"}, architecture="ppc64le")[1] if docker else {}
+    image = save(tmp_path, entries_of(layout.tag(layout.index(manifests))) | own, form)
+
+    for name in names[:2]:
+        assert files(image, platform=name) == {"for": name.encode()}
+    assert refusal(image, platform=ARCHITECTURE).endswith("among linux/ppc64le and linux/s390x.")
+
+
+def test_zstd_that_starts_with_a_skippable_frame(tmp_path):
+    plain = tar(docker_save(*LAYERS)[1])
+    frame = b"\x28\xb5\x2f\xfd\0\x50" + (len(plain) << 3 | 1).to_bytes(3, "little") + plain  # one block, stored
+    assert files(write_tree(tmp_path, {"saved": b"\x50\x2a\x4d\x18\4\0\0\0size" + frame}) / "saved") == FILES

@@ -16,11 +16,16 @@ _NAME_ANNOTATIONS = ("io.containerd.image.name", "org.opencontainers.image.ref.n
 def saved_image(store: Store, name: str | None, platform: str | None) -> Image:
     """`name` chooses among several images.
 
-    Docker writes both formats into one archive. Its own says which platform was saved; the index may list them all.
+    Docker writes both formats into one archive. Its own comes first, as some of Docker 25's indexes are empty or lead
+    to no layers, but it names only one platform.
     """
     has_index = store.size("index.json") is not None
-    if store.size("manifest.json") is not None and not (has_index and platform):
-        return _docker_image(store, name, platform)
+    if store.size("manifest.json") is not None:
+        try:
+            return _docker_image(store, name, platform)
+        except oci.OtherPlatform:
+            if not has_index or not _index_entries(store):
+                raise
     if has_index:
         return _oci_image(store, name, platform)
     raise BadImage(
@@ -67,8 +72,12 @@ def _digest_in(path: str) -> str | None:
     return digest if oci.DIGEST.fullmatch(digest) else None
 
 
+def _index_entries(store: Store) -> list[Document]:
+    return field(oci.parse(store.chunks("index.json"), "an index.json"), "manifests", list)
+
+
 def _oci_image(store: Store, name: str | None, platform: str | None) -> Image:
-    entries = field(oci.parse(store.chunks("index.json"), "an index.json"), "manifests", list)
+    entries = _index_entries(store)
     annotations = [field(entry, "annotations", dict) for entry in entries]
     names = [[str(given[key]) for key in _NAME_ANNOTATIONS if key in given] for given in annotations]
     return oci.resolve(_Layout(store), {"manifests": _named(list(zip(names, entries, strict=True)), name)}, platform)
@@ -86,6 +95,9 @@ def _layer(store: Store, path: str, digest: str | None, expected: int | None, di
 @dataclass(frozen=True)
 class _Layout:
     store: Store
+
+    def lacks(self, digest: str) -> bool:
+        return self.store.size(_blob_path(digest)) is None
 
     def blob(self, digest: str) -> Iterable[bytes]:
         return self.store.chunks(_blob_path(digest))

@@ -43,8 +43,15 @@ class Image:
     workdir: str
 
 
+class OtherPlatform(BadImage):
+    """The image is not for the platform that was asked for."""
+
+
 class Blobs(Protocol):
     """Where the parts of an image are fetched by digest. The caller verifies them."""
+
+    def lacks(self, digest: str) -> bool:
+        """Whether it is known to be left out."""
 
     def manifest(self, digest: str) -> Iterable[bytes]: ...
 
@@ -104,10 +111,17 @@ def suits(platform: str, wanted: str) -> bool:
     return all(map(str.__eq__, platform.split("/"), ["linux", *parts] if len(parts) == 1 else parts))
 
 
-def _choose(manifests: list[Document], wanted: str | None) -> Document:
-    """One platform's entry in an index. Build attestations pose as the platform unknown/unknown."""
+def _is_attestation(entry: Document) -> bool:
+    """BuildKit's pose as the platform unknown/unknown. Those that containerd exports have none, but a subject."""
+    unknown = platform_of(field(entry, "platform", dict)).startswith("unknown")
+    return unknown or "io.containerd.manifest.subject" in field(entry, "annotations", dict)
+
+
+def _choose(blobs: Blobs, manifests: list[Document], wanted: str | None) -> Document:
+    """One platform's entry in an index. A saved index also lists the platforms that were never pulled."""
+    manifests = [entry for entry in manifests if not _is_attestation(entry)]
+    manifests = [entry for entry in manifests if not blobs.lacks(field(entry, "digest", str))] or manifests
     images = [(platform_of(field(entry, "platform", dict)), entry) for entry in manifests]
-    images = [(platform, entry) for platform, entry in images if not platform.startswith("unknown")]
     if len({field(entry, "digest", str) for _, entry in images}) == 1:
         return images[0][1]
     wanted = wanted or f"linux/{os.uname().machine}"
@@ -130,7 +144,7 @@ def resolve(blobs: Blobs, manifest: Document, platform: str | None) -> Image:
             raise BadImage("has a manifest of Docker's retired schema 1; push it again with a current tool")
         if "manifests" not in manifest:
             break
-        manifest = _fetch(blobs.manifest, _choose(field(manifest, "manifests", list), platform), "a manifest")
+        manifest = _fetch(blobs.manifest, _choose(blobs, field(manifest, "manifests", list), platform), "a manifest")
     else:
         raise BadImage(f"has indexes nested more than {INDEX_LIMIT} deep")
     layers = []
@@ -147,7 +161,7 @@ def assemble(config: Document, layers: Sequence[Callable[[str], Layer]], platfor
     if (system := field(config, "os", str)) not in ("linux", ""):
         raise BadImage(f"is an image for {shorten(system, 30)}, not for Linux")
     if platform and (found := platform_of(config)) and not suits(found, platform):
-        raise BadImage(f"is an image for {shorten(found, 60)}, not for {platform}")
+        raise OtherPlatform(f"is an image for {shorten(found, 60)}, not for {platform}")
     diff_ids = field(field(config, "rootfs", dict), "diff_ids", list)
     if len(diff_ids) != len(layers):
         raise BadImage(f"has {count(len(layers), 'layer')}, but its configuration lists {len(diff_ids)}")
