@@ -15,9 +15,9 @@ from envdoctor.model.codec import SNAPSHOT_START, snapshot_from_json
 from envdoctor.model.request import Request
 from envdoctor.model.snapshot import Snapshot
 from envdoctor.sources.filesystem import Target
-from envdoctor.sources.folder import Folder
 from envdoctor.sources.reading import Window, reading
 from envdoctor.sources.root_environment import root_target
+from envdoctor.sources.root_folder import RootFolder
 from envdoctor.sources.squashed import Squashed
 from envdoctor.util.errors import InputError, did_you_mean
 from envdoctor.util.progress import Progress
@@ -77,9 +77,9 @@ def _layered(spec: str, request: Request, progress: Progress, stack: ExitStack) 
     return Opener(spec, request, progress, stack)
 
 
-def _root_folder(path: str, python: str | None) -> Folder:
+def _root_folder(path: str, python: str | None) -> RootFolder:
     """Any other folder would pass for an image with nothing wrong in it."""
-    names, folder = set(os.listdir(path)), Folder(path)
+    names, folder = set(os.listdir(path)), RootFolder(path)
     if names & {"pyvenv.cfg", "conda-meta"} and "usr" not in names:
         advice = command("--python", os.path.join(path, "bin/python"))
         raise InputError(f"{path} is a Python environment, not an image. To examine it, name no TARGET, but: {advice}")

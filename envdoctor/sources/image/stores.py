@@ -13,12 +13,12 @@ from envdoctor.binary import tar
 from envdoctor.binary.compression import decompress, is_compressed, peek
 from envdoctor.binary.damage import BadImage
 from envdoctor.sources.filesystem import LINK_LIMIT
-from envdoctor.sources.folder import Folder
 from envdoctor.sources.image.cache import LayerCache
 from envdoctor.sources.image.indexing import absolute, counted, index_layer
 from envdoctor.sources.image.oci import DOCUMENT_LIMIT, Chunks, Layer, corrupt
 from envdoctor.sources.image.threads import read_ahead
 from envdoctor.sources.reading import Window
+from envdoctor.sources.root_folder import RootFolder
 from envdoctor.util.progress import Advance
 
 #: The most files in an archive of images, and the most bytes in all its manifests and configurations.
@@ -46,7 +46,7 @@ class Store(ABC):
 
 class FolderStore(Store):
     def __init__(self, folder: str) -> None:
-        self._root, self._fs = folder, Folder(folder)
+        self._root, self._fs = folder, RootFolder(folder)
 
     def size(self, name: str) -> int | None:
         entry = self._fs.stat(absolute(name))
