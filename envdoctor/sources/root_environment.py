@@ -63,8 +63,11 @@ def _assign(env: dict[str, str], name: str, value: str) -> None:
 
 
 def read_environment_file(text: str, env: dict[str, str]) -> None:
-    """enroot's `NAME=value` lines. It fills `${NAME}` in from the host; here the lines before stand in for that."""
-    for name, rest in re.findall(rf"^[ \t]*(?:export +)?({_NAME})=(.*)", text, re.MULTILINE):
+    """enroot's `NAME=value` lines. It drops all others, even `export NAME=value`.
+
+    It fills `${NAME}` in from the host; here the lines before stand in for that.
+    """
+    for name, rest in re.findall(rf"^[ \t]*({_NAME})=(.*)", text, re.MULTILINE):
         quoted, value = re.fullmatch(r"""["'](.*)["']""", rest.rstrip()), _Value()
         for at, part in enumerate(re.split(rf"\$\{{({_NAME})\}}", quoted[1] if quoted else rest)):
             value.add(env.get(part, "") if at % 2 else part)

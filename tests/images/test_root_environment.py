@@ -102,3 +102,9 @@ def test_any_script_ends_and_sets_only_names(script):
 )
 def test_limits(tmp_path, path, text, limit):
     assert limit in refusal(write_tree(tmp_path / "root", {path: text, "bin/sh": ""}))
+
+
+def test_enroot_drops_a_line_that_starts_with_export(tmp_path):
+    assert environment(tmp_path, {"etc/environment": "PATH=/bin\nexport LD_LIBRARY_PATH=/opt/lib\n"}) == {
+        "PATH": "/bin"
+    }
