@@ -1,8 +1,11 @@
 """Decompression with bounded output: of streams, told apart by their first bytes, and of squashfs blocks."""
 
 import itertools
+import os
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 from envdoctor.binary import zstd
 from envdoctor.binary.damage import BadImage
@@ -11,6 +14,7 @@ from envdoctor.binary.damage import BadImage
 CHUNK = 1 << 20
 GZIP_MAGIC = b"\x1f\x8b\x08"
 _UNREAD = {b"\xfd7zXZ\0": "xz", b"BZh91AY&SY": "bzip2", b"PK\x03\x04": "zip"}
+_MUTING = threading.Lock()
 
 
 def peek(chunks: Iterable[bytes], length: int) -> tuple[bytes, Iterator[bytes]]:
@@ -72,10 +76,23 @@ def _lzma_block(data: bytes, most: int) -> bytes:
     return block
 
 
-def _lzo_block(data: bytes, most: int) -> bytes:
-    from dissect.util.compression import lzo
+@contextmanager
+def _standard_error_muted() -> Iterator[None]:
+    with _MUTING, ExitStack() as stack:
+        with suppress(OSError):
+            stack.callback(os.close, saved := os.dup(2))
+            stack.callback(os.close, nowhere := os.open(os.devnull, os.O_WRONLY))
+            stack.callback(os.dup2, saved, 2)
+            os.dup2(nowhere, 2)
+        yield
 
-    return bytes(lzo.decompress(data, False, most))
+
+def _lzo_block(data: bytes, most: int) -> bytes:
+    """dissect's decoder in Rust panics on some damage, and prints that before it raises."""
+    from dissect.util.compression import lzo, lzo_python
+
+    with nullcontext() if lzo is lzo_python else _standard_error_muted():
+        return bytes(lzo.decompress(data, False, most))
 
 
 def _lz4_block(data: bytes, most: int) -> bytes:

@@ -72,7 +72,7 @@ class IndexWriter:
 
     @property
     def size(self) -> int:
-        return self._file.contents.size
+        return self._file.size
 
     def record(self, data: bytes) -> int:
         packed = zlib.compress(data, 1)

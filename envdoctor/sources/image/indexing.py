@@ -75,6 +75,8 @@ def index_layer(stream: tar.Stream) -> LayerIndex:
         if member.kind == "file":
             change = _keep(change, stream, writer, scratch)
         writer.add(change)
+        if writer.size > INDEX_LIMIT:
+            raise BadImage(f"has more metadata than the limit of {INDEX_LIMIT >> 30} GiB")
     return writer.finish()
 
 
@@ -94,10 +96,6 @@ def _keep(change: Change, stream: tar.Stream, writer: IndexWriter, scratch: Scra
         change = change._replace(
             elf=writer.elf(summary.summarize(blob, path)), symbols=writer.symbols(summary.symbols(blob))
         )
-    else:
-        return change
-    if writer.size > INDEX_LIMIT:
-        raise BadImage(f"has more metadata than the limit of {INDEX_LIMIT >> 30} GiB")
     return change
 
 

@@ -14,7 +14,8 @@ from envdoctor.util.text import count, listed, shorten
 
 #: The largest index, manifest or configuration.
 DOCUMENT_LIMIT = 8 << 20
-LAYER_LIMIT, INDEX_LIMIT = 512, 16
+#: The most layers, and the most indexes within the first.
+LAYER_LIMIT, NESTING_LIMIT = 512, 15
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}")
 _ARCHITECTURES = {"x86_64": "amd64", "x86-64": "amd64", "aarch64": "arm64"}
 
@@ -139,14 +140,14 @@ def _fetch(source: Callable[[str], Iterable[bytes]], descriptor: Document, what:
 
 def resolve(blobs: Blobs, manifest: Document, platform: str | None) -> Image:
     """The image that a manifest describes, or that an index has for the platform."""
-    for _ in range(INDEX_LIMIT):
+    for _ in range(NESTING_LIMIT + 2):
         if field(manifest, "schemaVersion", int) == 1:
             raise BadImage("has a manifest of Docker's retired schema 1; push it again with a current tool")
         if "manifests" not in manifest:
             break
         manifest = _fetch(blobs.manifest, _choose(blobs, field(manifest, "manifests", list), platform), "a manifest")
     else:
-        raise BadImage(f"has indexes nested more than {INDEX_LIMIT} deep")
+        raise BadImage(f"has indexes nested more than {NESTING_LIMIT} deep")
     layers = []
     for descriptor in field(manifest, "layers", list):
         media_type, digest = field(descriptor, "mediaType", str), checked_digest(descriptor.get("digest"))

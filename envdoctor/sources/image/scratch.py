@@ -19,24 +19,24 @@ class Scratch:
         except OSError:
             self._descriptor = os.memfd_create("envdoctor")
         weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self._size = 0
+        self.size = 0
 
     @property
     def contents(self) -> Window:
-        return Window(self._descriptor, 0, self._size)
+        return Window(self._descriptor, 0, self.size)
 
     def clear(self) -> None:
         """Start again. The old pages are overwritten, which is faster than to give them back."""
-        self._size = 0
+        self.size = 0
 
     def append(self, pieces: Iterable[bytes | memoryview]) -> Window:
-        start = self._size
+        start = self.size
         for piece in pieces:
             while piece:
                 try:
-                    written = os.pwrite(self._descriptor, piece, self._size)
+                    written = os.pwrite(self._descriptor, piece, self.size)
                 except OSError as error:
                     advice = "Set TMPDIR to a folder with room for the image's largest library."
                     raise InputError(f"Cannot write a temporary file: {error.strerror}. {advice}") from error
-                piece, self._size = piece[written:], self._size + written
-        return self.contents.part(start, self._size - start)
+                piece, self.size = piece[written:], self.size + written
+        return self.contents.part(start, self.size - start)
