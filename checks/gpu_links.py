@@ -101,7 +101,8 @@ def fabric(nvml: Nvml, cuda: CudaDriver | None) -> Iterator[Outcome]:
     """Each GPU has joined the NVSwitch fabric.
 
     From Hopper on, Fabric Manager on the host registers each GPU with the switches. Until it has, CUDA fails with
-    error 802. If CUDA starts all the same, as in some virtual machines, only a job across GPUs is at risk.
+    error 802. If CUDA starts all the same, as in some virtual machines, only a job across GPUs is at risk. A GPU in MIG
+    mode does without the fabric.
     """
 
     def judge(gpu: Gpu, name: str) -> Outcome | None:
@@ -120,7 +121,7 @@ def fabric(nvml: Nvml, cuda: CudaDriver | None) -> Iterator[Outcome]:
             return warn(summary, evidence=evidence, fix=_REPAIR_LINKS, category=Category.GPU_HARDWARE)
         return None
 
-    yield from for_each_gpu(nvml, cuda, lambda gpu: gpu.fabric, judge)
+    yield from for_each_gpu(nvml, cuda, lambda gpu: gpu.fabric and not gpu.mig, judge)
 
 
 @check("gpu.pcie", Category.GPU_HARDWARE, after=["driver.present"])

@@ -108,6 +108,16 @@ def test_a_fault_that_all_gpus_share_is_one_finding(node):
     assert finding.summary == "Fabric Manager has not finished setting up the NVSwitch fabric for each of the 8 GPUs."
 
 
+def test_gpus_in_mig_mode_need_no_fabric(node):
+    assert node("mig=1 fabric_state=2", gpus=2, CUDA_VISIBLE_DEVICES="0").alarms() == []
+
+
+def test_the_fabric_is_read_from_a_driver_with_the_first_structure_alone(node):
+    [gpu] = node("nvmlDeviceGetGpuFabricInfoV=13 fabric_state=2 fabric_status=27", gpus=1).nvml.gpus
+
+    assert (gpu.fabric.state, gpu.fabric.status) == (2, 27)
+
+
 def test_gpus_that_all_refuse_a_context_are_one_failure(node):
     [finding] = node("mode=2").alarms()
 

@@ -18,6 +18,24 @@ _SICK = (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED)
 #: The clock event reasons for hardware slowdown, software and hardware thermal slowdown, and the power brake.
 _SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80
 _FIELD_SWITCH_LINKS, _FIELD_C2C_LINKS, _FIELD_RECOVERY_ACTION = 147, 170, 230
+_FABRIC_FIELDS = (
+    ("cluster", ctypes.c_ubyte * 16),
+    ("status", ctypes.c_int),
+    ("clique", ctypes.c_uint),
+    ("state", ctypes.c_ubyte),
+)
+
+
+class _FabricV1(ctypes.Structure):
+    """nvmlGpuFabricInfo_t. Older releases of pynvml give this and the next too long a cluster UUID."""
+
+    _fields_ = _FABRIC_FIELDS
+
+
+class _FabricV2(ctypes.Structure):
+    """nvmlGpuFabricInfo_v2_t"""
+
+    _fields_ = (("version", ctypes.c_uint), *_FABRIC_FIELDS, ("health", ctypes.c_uint))
 
 
 def _known(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -95,12 +113,12 @@ def _links(handle: Any) -> dict[str, Any]:
 
 def _fabric(handle: Any) -> dict[str, Any]:
     versions = (
-        (nvml.nvmlDeviceGetGpuFabricInfoV, nvml.c_nvmlGpuFabricInfoV_t()),
-        (nvml.nvmlDeviceGetGpuFabricInfo, nvml.c_nvmlGpuFabricInfo_t()),
+        (nvml.nvmlDeviceGetGpuFabricInfoV, _FabricV2(ctypes.sizeof(_FabricV2) | 2 << 24)),
+        (nvml.nvmlDeviceGetGpuFabricInfo, _FabricV1()),
     )
     for function, info in versions:
         if _known(function, handle, ctypes.byref(info)) is not None and info.state:
-            return {"fabric": {"state": info.state, "status": info.status, "health": getattr(info, "healthMask", 0)}}
+            return {"fabric": {"state": info.state, "status": info.status, "health": getattr(info, "health", 0)}}
     return {}
 
 

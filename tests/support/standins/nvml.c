@@ -145,6 +145,15 @@ int nvmlDeviceGetGpuFabricInfoV(device handle, struct fabric *fabric) {
     return 0;
 }
 
+struct first_fabric { unsigned char cluster[16]; int status; unsigned clique; unsigned char state; };
+
+int nvmlDeviceGetGpuFabricInfo(device handle, struct first_fabric *fabric) {
+    ENTER_DEVICE(handle);
+    fabric->state = standin_value("fabric_state", gpu, 3);
+    fabric->status = standin_value("fabric_status", gpu, 0);
+    return 0;
+}
+
 int nvmlDeviceGetMigMode(device handle, unsigned *current, unsigned *pending) {
     ENTER_DEVICE(handle);
     *current = *pending = standin_value("mig", gpu, 0);
