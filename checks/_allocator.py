@@ -88,7 +88,7 @@ def _mistake(key: str, value: str, options: dict[str, str], release: tuple[int, 
     if release and release < numbers(since := table["allocator_since"].get(key, "0")):
         return Mistake(f"no torch before {since} has the option {key}")
     segment = _integer(options.get("large_segment_size_mb", "")) or DEFAULT_SEGMENT_MB
-    least_split = segment + 1 if release and release < (2, 9) else segment
+    least_split = segment + 1 if release and release < (2, 10) else segment
     return None if _takes(kind, value, least_split) else Mistake(f"{key} takes {_WANTS[kind]}, not {value}")
 
 

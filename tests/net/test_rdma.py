@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from envdoctor.api import Action, Allreduce, Container, Host, KernelDriver, Level, Policy, Status
+from envdoctor.api import Action, Allreduce, Container, Host, KernelDriver, Level, Policy, RdmaDevice, Status
 from envdoctor.model.policy import Expected
 from envdoctor.probes import verbs
 from tests.support.elf import library
@@ -282,3 +282,8 @@ def test_a_card_without_its_kernel_driver(node, examine):
     node.write("sys/bus/pci/devices/0000:1a:00.0/class", "0x020700")
 
     assert [alarm.subject for alarm in alarms(examine())] == ["0000:1a:00.0"]
+
+
+@pytest.mark.parametrize(("driver", "provider"), [("be2net", "ocrdma"), ("bnxt_en", "bnxt_re"), ("efa", "efa")])
+def test_a_kernel_driver_leads_to_its_provider(driver, provider):
+    assert RdmaDevice("card0", driver=driver).provider == provider

@@ -190,3 +190,15 @@ NAMES = [
 @for_any(st.dictionaries(st.sampled_from(NAMES), st.text(max_size=12) | st.text("0189kM.,:;^ ", max_size=6)))
 def test_no_value_breaks_a_check(env):
     assert not [finding for finding in findings(*given(**env)) if finding.unfinished]
+
+
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [
+        ("NCCL_IB_IS_GLOBAL", Status.PASS),
+        ("NCCL_NET_PLUGIN_TELEMETRY_MODE", Status.PASS),
+        ("NCCL_OFI_USE_NICLIST", Status.INFO),  # the names of aws-ofi-nccl begin with OFI_NCCL_
+    ],
+)
+def test_only_a_name_that_a_vendors_plugin_reads_goes_without_remark(name, status):
+    assert judge(names, *given(**{name: "1"}))[0].status is status

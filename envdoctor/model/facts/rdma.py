@@ -18,6 +18,7 @@ _PROVIDERS = {
     "i40e": "irdma",
     "idpf": "irdma",
     "hfi1": "hfi1verbs",
+    "be2net": "ocrdma",
     "qede": "qedr",
     "hns3": "hns",
     "ib_qib": "ipathverbs",
