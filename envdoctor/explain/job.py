@@ -116,7 +116,8 @@ class Job:
 
     def _wait(self, line: Line) -> None:
         found = re.search(
-            r"SeqNum=(\d{1,18}), OpType=(\w+)(?:, NumelIn=(\d{1,20}))?.{0,200}?Timeout\(ms\)=(\d{1,18})", line.message
+            r"SeqNum=(\d{1,18}), OpType=(\w+)\b(?:, NumelIn=(\d{1,20})\b)?.{0,200}?Timeout\(ms\)=(\d{1,18})",
+            line.message,
         )
         if found and len(self.waits) < _MOST:
             self.waits.setdefault(

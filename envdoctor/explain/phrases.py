@@ -13,7 +13,8 @@ from functools import cache, cached_property
 
 _CHOICE = re.compile(r"\{([^{}]*\|[^{}]*)\}")
 _GAP = re.compile(r"(\*|\{#\}|\{[a-z]+\}|^\^|\$$)")
-_GAP_PATTERNS = {"*": ".{0,400}?", "{#}": r"-?\d{1,20}", "^": r"(?:^|[:|\])]|\dz) ?", "$": r"\s*$"}
+_GAP_PATTERNS = {"{#}": r"-?\d{1,20}", "^": r"(?:^|[:|\])]|\dz) ?", "$": r"\s*$"}
+_WIDEST_WILDCARD = 400
 _MOST_WORDINGS = 200
 _MOST_WILDCARDS = 3
 _SHORTEST_ANCHOR = 3
@@ -75,11 +76,58 @@ class Phrase:
         return bool(re.search(r"(?<![A-Za-z\d])\d", self.text))
 
     @cached_property
-    def pattern(self) -> re.Pattern[bytes]:
-        """For a line in lower case."""
-        pieces = [_gap(part) if place % 2 else _literal(part) for place, part in enumerate(self._parts)]
+    def _pieces(self) -> list[re.Pattern[bytes]]:
+        """What stands between the wildcards."""
+        *inner, last = self.text.split("*")
         end = r"(?!\d)" if self.text[-1].isdigit() else ""
-        return re.compile(("".join(pieces) + end).encode())
+        patterns = [*map(_pattern, inner), _pattern(last) + end]
+        return [re.compile(pattern.encode()) for pattern in patterns if pattern]
+
+    def search(self, lowered: bytes) -> list[re.Match[bytes]]:
+        """Where each piece is in a line in lower case; empty if the line does not match.
+
+        The search for a piece only ever moves forward. One pattern for the whole would try each way to fill the gaps.
+        """
+        pieces = self._pieces
+        if not (first := pieces[0].search(lowered)):
+            return []
+        found, place = [first], 1
+        while place < len(pieces):
+            before = found[place - 1]
+            if place == len(found) or found[place].start() < before.end():
+                if not (following := pieces[place].search(lowered, before.end())):
+                    return []
+                found[place : place + 1] = [following]
+            if (excess := found[place].start() - before.end() - _WIDEST_WILDCARD) <= 0:
+                place += 1
+                continue
+            # The piece before must come nearer. Its next match may be longer than this one, hence the margin.
+            if not (nearer := pieces[place - 1].search(lowered, before.start() + max(excess - len(before[0]), 1))):
+                return []
+            found[place - 1] = nearer
+            place = max(place - 1, 1)
+        return found
+
+    def span(self, lowered: bytes) -> range:
+        found = self.search(lowered)
+        return range(found[0].start(), found[-1].end()) if found else range(0)
+
+    def values(self, line: bytes) -> dict[str, str]:
+        """The word that each name stands for."""
+        return {
+            name: line[slice(*piece.span(name))].decode(errors="replace")
+            for piece in self.search(line.lower())
+            for name in piece.re.groupindex
+        }
+
+
+def _pattern(piece: str) -> str:
+    """A blank beside a wildcard matches just one: a search that starts with a run of them takes quadratic time."""
+    parts = _GAP.split(piece.strip())
+    body = "".join(_gap(part) if place % 2 else _literal(part) for place, part in enumerate(parts))
+    start = r"\s" if piece[:1].isspace() else ""
+    end = r"\s" if body and piece[-1].isspace() else ""
+    return start + body + end
 
 
 def _literal(text: str) -> str:
@@ -89,8 +137,8 @@ def _literal(text: str) -> str:
 def _gap(gap: str) -> str:
     if gap in _GAP_PATTERNS:
         return _GAP_PATTERNS[gap]
-    edge = r"\s'\"`:,;()\[\]"
-    return rf"(?<![^{edge}=])(?P<{gap[1:-1]}>[^{edge}]{{0,200}}[^{edge}.])"
+    edge = r"\s'\"`:,;=()\[\]"
+    return rf"(?<![^{edge}])(?P<{gap[1:-1]}>[^{edge}]{{0,200}}[^{edge}.])"
 
 
 _shared = cache(Phrase)

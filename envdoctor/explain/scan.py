@@ -125,7 +125,7 @@ class Scan:
         block.unsettle(place)
         for text in _updates(block.lines[place]):
             lowered = text.lower()
-            matched = tuple([phrase for phrase in suspects if phrase.pattern.search(lowered)])
+            matched = tuple([phrase for phrase in suspects if phrase.search(lowered)])
             if number > self.tracebacks.until and self._is_routine(text, matched, block, place):
                 continue
             line = parse_line(self._file, number, text.decode(errors="replace"), self._steps_before(block, place))
@@ -185,17 +185,15 @@ class Scan:
         return [self._sight(signature, phrase, line, text) for signature, phrase in chosen.values()]
 
     def _sight(self, signature: Signature, phrase: Phrase, line: Line, text: bytes) -> Sighting:
-        found = phrase.pattern.search(text.lower())
-        assert found
         handled = signature.role.is_failure and (
-            self.tracebacks.is_ignored(line, signature.role) or _is_handled(signature, line, found.start())
+            self.tracebacks.is_ignored(line, signature.role)
+            or _is_handled(signature, line, phrase.span(text.lower()).start)
         )
         sighting = self.sightings.setdefault((signature.id, handled), Sighting(signature, handled=handled))
         sighting.count += 1
         sighting.last_steps[line.file] = line.steps
         if len(sighting.hits) < _MOST_HITS or line.precedes(sighting.first):
-            values = {name: text[slice(*found.span(name))].decode(errors="replace") for name in phrase.names}
-            sighting.add(Hit(_excerpt(line, text, phrase), phrase.text, values))
+            sighting.add(Hit(_excerpt(line, text, phrase), phrase.text, phrase.values(text)))
         return sighting
 
 
@@ -205,14 +203,9 @@ def _updates(line: bytes) -> Iterable[bytes]:
     return parts if len(parts) == 1 else {shape(part): part for part in parts}.values()
 
 
-def _span(phrase: Phrase, lowered: bytes) -> range:
-    found = phrase.pattern.search(lowered)
-    return range(*found.span()) if found else range(0)
-
-
 def _outermost(claims: Sequence[_Claim], lowered: bytes) -> Iterator[_Claim]:
     """Of two failures, one whose words are only a part of the other's is the poorer reading."""
-    spans = [_span(phrase, lowered) if one.role.is_failure and not one.needs else None for one, phrase in claims]
+    spans = [phrase.span(lowered) if one.role.is_failure and not one.needs else None for one, phrase in claims]
     wider = [span for span, (one, _) in zip(spans, claims, strict=True) if span and not one.general]
     for claim, span in zip(claims, spans, strict=True):
         if not (span and any(span != other and span[0] == other[0] and span[-1] in other for other in wider)):
@@ -244,7 +237,7 @@ def _time_above(lines: list[bytes], place: int) -> float | None:
 def _excerpt(line: Line, text: bytes, phrase: Phrase) -> Line:
     if len(text) <= _EXCERPT:
         return line
-    start = _span(phrase, text.lower()).start
+    start = phrase.span(text.lower()).start
     # Secrets go before the cut is made, which could part one from the name that gives it away.
     before = redact(text[max(start - _EXCERPT, 0) : start].decode(errors="replace"))[-_EXCERPT // 4 :]
     kept = before + redact(text[start : start + 2 * _EXCERPT].decode(errors="replace"))[: _EXCERPT - len(before)]

@@ -114,10 +114,11 @@ class Sieve:
         words = {b"", *text.split()}
         squeezed = text.translate(None, b" ")
         holding = cache(lambda anchor: list(_lines_with(anchor, squeezed)))
+        lowered = cache(lambda place: samples[shapes[place]].lower())
         for word in sorted(words & self._by_word.keys()):
             for phrase in self._by_word[word]:
                 for place in holding(phrase.anchor) if phrase.words <= words else ():
-                    if all(run in samples[shapes[place]].lower() for run in phrase.runs):
+                    if all(run in lowered(place) for run in phrase.runs):
                         self._kinds[shapes[place]] = _SUSPECT
                         self._phrases.setdefault(shapes[place], []).append(phrase)
 

@@ -108,12 +108,6 @@ def _built_in() -> list[Signature]:
 
 def _structured(data: dict[str, Any], origin: object) -> list[Signature]:
     rows = structure(data, _File, origin, strict=True).signature
-    for row in rows:
-        for key, words in (("role", Role), ("category", Category)):
-            if key in row and row[key] not in list(words):
-                raise InputError(f"{origin}, signature {row.get('id')}: {key} must be one of {', '.join(words)}.")
-            if key in row:
-                row[key] = words(row[key])
     return [structure(row, Signature, f"{origin}, signature {row.get('id')}", strict=True) for row in rows]
 
 

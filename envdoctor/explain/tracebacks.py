@@ -17,9 +17,7 @@ CUE = Mark(
 _FRAME = re.compile(r'File "(?P<path>[^"]{1,500})", line \d+(?:, in (?P<function>\S+))?')
 _INSTALLED = re.compile(r"-packages/|/lib/python|^<frozen")
 _NAME = r"(?P<type>(?:[A-Za-z_]\w{0,60}\.){0,12}"
-_ANY_EXCEPTION = re.compile(
-    rf"{_NAME}(?:_?[A-Z][A-Za-z]*[a-z][A-Za-z0-9]*|(?<=\.)\w*(?:error|timeout)))(?::(?: |$)|\s*$)"
-)
+_ANY_EXCEPTION = re.compile(rf"{_NAME}(?:_?[A-Z]+[a-z][A-Za-z0-9]*|(?<=\.)\w*(?:error|timeout)))(?::(?: |$)|\s*$)")
 _NAMED_EXCEPTION = re.compile(
     rf"(?<![\w.]){_NAME}(?:[A-Z]\w{{0,60}}Error|(?:[A-Z]\w{{0,60}})?Exception))(?::(?: |$)|\s*$)"
 )
@@ -30,7 +28,8 @@ _AS_ERROR = re.compile(r"\b(?:(?P<logged>ERROR)|CRITICAL|FATAL|FAILED)\b|(?:it/s
 _AS_WARNING = re.compile(r"\bWARNING\b|\bW\d{4} \d\d:")
 _IGNORED = re.compile(r"Exception ignored|--- Logging error|Error in atexit")
 _LOGGED = re.compile(
-    r"(?<!NCCL )(?<!Warning: )\bWARN(?:ING)?\b(?!.*rendezvous)|(?i:\bretry|\bignor|\bskipping|fall(?:ing|s)? ?back)"
+    r"(?<!NCCL )(?<!Warning: )\bWARN(?:ING)?\b(?!.{0,200}rendezvous)"
+    r"|(?i:\bretry|\bignor|\bskipping|fall(?:ing|s)? ?back)"
 )
 #: The outermost frame of an exception that nothing caught.
 _OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap", "_bootstrap_inner", "_wrap", None)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -60,12 +62,23 @@ def test_times_of_different_styles_compare():
         ("rank {#} died", "rank -3 died", True),
         ("rank {#} died", "rank x died", False),
         ("lib{one|two}*gone", "libtwo.so is gone", True),
+        ("one*two", "one" + " " * 401 + "two", False),
+        ("one*two*six", "one two" + " " * 500 + "one two six", True),
+        ("one*two*six", "one two" + " " * 500 + "two six", False),
+        ("task * on * died", "task 1  on   n0 died", True),
         ("stopped$", "stopped again", False),
         ("(a+) [list]", "(a+) [list]", True),
     ],
 )
 def test_a_phrase_is_literal_but_for_its_gaps(phrase, line, matches):
-    assert any(one.pattern.search(line.lower().encode()) for one in phrases.parse(phrase)) is matches
+    assert any(one.search(line.lower().encode()) for one in phrases.parse(phrase)) is matches
+
+
+@given(st.lists(st.sampled_from([b"one", b"two", b"six", b"." * 150, b"." * 397]), max_size=14).map(b"".join))
+def test_wildcards_match_as_a_regular_expression_would(line):
+    expected = re.search(rb"one.{0,400}?two.{0,400}?six", line)
+
+    assert phrases.parse("one*two*six")[0].span(line) == (range(*expected.span()) if expected else range(0))
 
 
 @settings(max_examples=15)
@@ -77,7 +90,7 @@ def test_the_sieve_lets_every_matching_line_through(lines, prefix):
     block = sieve.sift("\n".join(prefix + line for line in lines).encode())
 
     for shape, line in zip(block.shapes, block.lines, strict=True):
-        matching = {one.text for one in every if one.pattern.search(line.lower())}
+        matching = {one.text for one in every if one.search(line.lower())}
         assert matching <= {one.text for one in sieve.phrases_for(shape)}
 
 
