@@ -47,7 +47,7 @@ def _known_cause(cause: Sighting, verdict: Verdict, scan: Scan) -> Item:
     context = [_nearest(scan.context.get(text, ()), cause.first) for text in (*signature.needs, *signature.cite)]
     agreeing = [
         one.first
-        for one in verdict.followed
+        for one in (*verdict.followed, *(one for one in verdict.warnings if one.signature.can_end))
         if one.signature.category is signature.category and one.signature.role is not Role.CONSEQUENCE
         if not is_unknown(one.signature) and one not in verdict.aftermath
     ]

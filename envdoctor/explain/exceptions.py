@@ -1,4 +1,4 @@
-"""What can be said of an exception that no signature knows, from where it was raised."""
+"""What can be said of an exception that no signature knows, from its subject and from where it was raised."""
 
 import re
 
@@ -20,7 +20,7 @@ _IN_THE_PROGRAM = _unknown(
 _BETWEEN_PACKAGES = _unknown(
     "python.packages-disagree",
     Category.LIBRARY,
-    "An installed package could not be imported, or could not call another: {exception}",
+    "A package is missing, could not be loaded, or does not fit another: {exception}",
     "Install versions of these packages that were released for each other. This lists the declared conflicts:\n"
     "python -m pip check",
 )
@@ -30,6 +30,43 @@ _IN_A_GPU_LIBRARY = _unknown(
     "A GPU library failed in its own code: {exception}",
     "Try the release of that library that goes with this torch, and report the traceback to its project.",
 )
+_NO_GPU = _unknown(
+    "python.no-gpu",
+    Category.CONTAINER,
+    "The program found no GPU to use: {exception}",
+    "Give the job and its container the GPUs. If it has them, this tells why torch does not see them:\nenvdoctor check",
+)
+_WRONG_GPU = _unknown(
+    "python.gpu-unsupported",
+    Category.GPU_ARCH,
+    "A library does not support this kind of GPU: {exception}",
+    "Install a build of that library for this GPU, or turn off the feature that needs another.",
+)
+_IN_THE_LAUNCH = _unknown(
+    "python.launch-exception",
+    Category.LAUNCH,
+    "The job's ranks could not be set up: {exception}",
+    "Compare the launcher's options, the number of ranks and the rendezvous address with what the job was given.",
+)
+#: Libraries refuse an environment in words of their own, and these are the words that they have in common.
+_SUBJECTS = [
+    (re.compile(pattern, re.IGNORECASE), signature)
+    for pattern, signature in (
+        (r"compute capabilit|\bsm_?\d{2,3}\b|\b(?:gpu|cuda) arch|\b(?:ampere|hopper|blackwell)\b", _WRONG_GPU),
+        (
+            r"\bno (?:cuda |nvidia )?gpus?\b|\bno cuda devices?\b|\b(?:cuda|gpus?) (?:is |are )?(?:not |un)available",
+            _NO_GPU,
+        ),
+        (r"\b(?:rendezvous|master_addr|master_port|nproc.per.node|hostfile)\b", _IN_THE_LAUNCH),
+        (
+            r"\b(?:not installed|please install|pip install|not (?:compiled|built) with|version mismatch)\b"
+            r"|\b(?:requires?|required|needs)\b.{0,60}(?:>= ?|version )\d{1,3}\.\d"
+            r"|\b(?:torch|cuda|cudnn|cublas|nccl|triton|engine|attn)\b[ a-z>=]{1,12}\d{1,3}\.\d.{0,40}\brequired\b",
+            _BETWEEN_PACKAGES,
+        ),
+    )
+]
+_BUILDER = re.compile(r"/(?:torch/utils/cpp_extension\.py|op_builder/|triton/runtime/build\.py)")
 _GPU_LIBRARY = re.compile(r"/(?:transformer_engine|triton|flash_attn|apex|nvfuser\w*|xformers|torch/_inductor)/")
 #: A library refuses bad input with a ValueError, a RuntimeError or an assertion. These mean that it tripped.
 _SLIP = re.compile(r"(?:Attribute|Index|Key|Name|Type|UnboundLocal)Error|StopIteration")
@@ -45,6 +82,10 @@ def is_unknown(signature: Signature) -> bool:
 def classify(raised: Raised) -> Signature:
     innermost = raised.raised_in.text if raised.raised_in else ""
     installed = "-packages/" in innermost
+    if subject := next((signature for words, signature in _SUBJECTS if words.search(raised.headline)), None):
+        return subject
+    if _BUILDER.search(innermost):
+        return _BETWEEN_PACKAGES
     if raised.importing or ("__init__.py" in innermost and _GPU_LIBRARY.search(innermost)):
         return _BETWEEN_PACKAGES
     if installed and _CHANGED_INTERFACE.search(raised.headline) and "torch/nn/modules" not in innermost:

@@ -1,0 +1,45 @@
+"""Other wordings than a signature's example, and exceptions that only their subject gives away."""
+
+import pytest
+
+from tests.support.logs import explained
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        ("Net : Call to recv from 192.0.2.7<4100> failed : Connection refused", "nccl.refused"),
+        ("infiniband efa_1: Failed to register mr [-12]", "ib.memlock"),
+        ("libfabric:7:1::efa:mr:reg():5<warn> Unable to register MR: Cannot allocate memory", "ib.memlock"),
+        ("ibrc.cpp:400: non-zero status: 22 ibv_modify_qp failed", "ib.cannot-connect"),
+        ("slurmstepd-n07: error: run_command: slurm task_prolog can not be executed", "slurm.error"),
+        ("NVRM: Assertion failed: (status == NV_ERR_GPU_IN_FULLCHIP_RESET) @ mem.c:1", "nvml.reset-required"),
+        ("RuntimeError: No rendezvous handler for htp://", "dist.launch-setting"),
+        ("RuntimeError: Expected is_sm8x to be true, but got false.", "gpu.lacks-feature"),
+        ("RuntimeError: No such operator fast::attention", "extension.not-built"),
+        ("RuntimeError: fast::attention() expected at most 4 argument(s) but received 5", "loader.torch-abi"),
+        ("Allocate failed due to no healthy devices present", "kubernetes.no-gpu"),
+        ("nvidia-container-cli: detection error: cuda error: invalid device ordinal", "toolkit.no-host-driver"),
+        ("AssertionError: Megatron requires CUDA.", "cuda.no-device"),
+        ("error: command '/usr/bin/nvcc' failed with exit code 2", "build.failed"),
+        ("CUDA error (launch.h:80): invalid argument", "cuda.error"),
+        ("n0:7:9 [0] sharp_plugin.c:300 NCCL WARN NET/IB : SHARP coll init error: Cannot create SHARP job(-11)", None),
+        ("UserWarning: Plan failed with a CuDNNError: cuDNN error: CUDNN_STATUS_BAD_PARAM", None),
+        ("RuntimeError: this kernel needs compute capability 9.0", "python.gpu-unsupported"),
+        ("AssertionError: CUDA is not available", "python.no-gpu"),
+        ("ValueError: MASTER_PORT is out of range", "python.launch-exception"),
+        ("RuntimeError: grouped experts need a package that is not installed", "python.packages-disagree"),
+        ("AssertionError: cuDNN 9.3 or newer is required for this mask", "python.packages-disagree"),
+        ("ValueError: the schedule requires a warm-up of 100 steps", "python.exception"),
+    ],
+)
+def test_a_wording_is_known(log, cause):
+    answer = explained(log)
+
+    assert (answer.cause and answer.cause.id) == cause
+
+
+def test_a_warning_of_the_same_kind_is_cited_with_the_cause():
+    answer = explained("ImportError: numpy.core.multiarray failed to import\nERROR: Failed building wheel for fast\n")
+
+    assert [line.line for line in answer.cause.evidence] == [1, 2]
