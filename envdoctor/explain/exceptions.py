@@ -84,7 +84,8 @@ def classify(raised: Raised) -> Signature:
     installed = "-packages/" in innermost
     if subject := next((signature for words, signature in _SUBJECTS if words.search(raised.headline)), None):
         return subject
-    if _BUILDER.search(innermost):
+    no_program = "in _execute_child" in innermost and raised.headline.startswith("FileNotFoundError")
+    if no_program or _BUILDER.search(innermost):
         return _BETWEEN_PACKAGES
     if raised.importing or ("__init__.py" in innermost and _GPU_LIBRARY.search(innermost)):
         return _BETWEEN_PACKAGES

@@ -31,6 +31,8 @@ _CARRIES_ON = re.compile(
 _AS_WARNING = re.compile(
     r"[a-z]Warning: |\bWARNING\b|\[W\d{0,4} |(?<![\w-])W\d{4} | W [\w/]+\.cc|NCCL INFO|\[warn(?:ing)?\]"
 )
+#: NCCL logs a failure at this level where it goes on without the feature.
+_AS_NCCL_INFO = re.compile(r"NCCL INFO (?:[\w/]{1,20} ?: )?$")
 #: Programs catch these and go on without the feature. A warning of another kind still means that no GPU will work.
 _OFTEN_CAUGHT = (Category.LIBRARY, Category.LIBRARY_BUG, Category.APPLICATION, Category.MEMORY, Category.UNKNOWN)
 _CODE = re.compile(r"\s*(?:raise \w|except \w|assert \w|(?:el)?if .*:$|\++ (?:grep|echo) |print\(|warnings\.warn\()")
@@ -223,6 +225,8 @@ def _is_handled(signature: Signature, line: Line, start: int) -> bool:
     if signature.fatal:
         return False
     if _CARRIES_ON.search(line.text, max(start - _EXCERPT, 0), start + _EXCERPT):
+        return True
+    if _AS_NCCL_INFO.search(line.text, max(start - 40, 0), start):
         return True
     caught = signature.category in _OFTEN_CAUGHT and signature.role is not Role.CONSEQUENCE
     return caught and bool(_AS_WARNING.search(line.text, max(start - _EXCERPT, 0), start + 10))
