@@ -18,6 +18,7 @@ _FAILURE = (
     '[rank37]:   File "/workspace/train.py", line 90, in <module>\n'
     "[rank37]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n"
 )
+_NEAR_MISS = "block: [], thread: [] Assertion " * 7800 + "x" * 500 + " failed\n"
 
 
 def job_lines(chance: random.Random) -> Iterator[str]:
@@ -85,6 +86,7 @@ def main() -> bool:
         for label, text, times in (
             ("a line of 100 MB", "RuntimeError: CUDA error: out of memory " * 25, 100_000),
             ("a million repeats of one error", _FAILURE.splitlines(keepends=True)[-1], 1_000_000),
+            ("50 MB that nearly fits three wildcards", _NEAR_MISS, 200),
         ):
             write_repeated(log, text, times)
             cost = once([*explain, log])

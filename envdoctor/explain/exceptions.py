@@ -71,7 +71,7 @@ _GPU_LIBRARY = re.compile(r"/(?:transformer_engine|triton|flash_attn|apex|nvfuse
 #: A library refuses bad input with a ValueError, a RuntimeError or an assertion. These mean that it tripped.
 _SLIP = re.compile(r"(?:Attribute|Index|Key|Name|Type|UnboundLocal)Error|StopIteration")
 _CHANGED_INTERFACE = re.compile(
-    r"unexpected keyword argument|incompatible function arguments|positional arguments? but"
+    r"unexpected keyword argument|incompatible function arguments|positional arguments? but|takes no arguments"
 )
 
 
@@ -87,6 +87,8 @@ def classify(raised: Raised) -> Signature:
     no_program = "in _execute_child" in innermost and raised.headline.startswith("FileNotFoundError")
     if no_program or _BUILDER.search(innermost):
         return _BETWEEN_PACKAGES
+    if raised.compiling:
+        return _IN_A_GPU_LIBRARY
     if raised.importing or ("__init__.py" in innermost and _GPU_LIBRARY.search(innermost)):
         return _BETWEEN_PACKAGES
     if installed and _CHANGED_INTERFACE.search(raised.headline) and "torch/nn/modules" not in innermost:

@@ -8,6 +8,7 @@ from envdoctor.explain.sieve import Mark
 from envdoctor.explain.signatures import Role
 
 _HEADER = "Traceback (most recent call last)"
+_FROM_A_BACKEND = "BackendCompilerFailed: backend="
 #: A line that may start a traceback, or be an exception whose traceback was cut away.
 CUE = Mark(
     (b"Traceback", b'.py", line', b"Error", b"Exception"),
@@ -55,6 +56,8 @@ class Raised:
     raised_in: Line | None = None
     #: An installed package was being imported.
     importing: bool = False
+    #: torch.compile passes it on from one of its backends.
+    compiling: bool = False
     #: The traceback was printed by code that had caught it.
     caught: bool = False
     #: That code said that it carries on.
@@ -118,7 +121,8 @@ class Tracebacks:
         elif exception := _NAMED_EXCEPTION.search(line.message):
             before = line.message[: exception.start()]
             if (reported := _AS_ERROR.search(before)) or not before.strip():
-                current = _Traceback(Raised(caught=bool(reported and reported["logged"])), line.number)
+                raised = Raised(caught=bool(reported and reported["logged"]), compiling=_FROM_A_BACKEND in above)
+                current = _Traceback(raised, line.number)
                 self._open(line, current)
                 self._close(current, line, line.message[exception.start() :])
         elif _FRAME.search(line.message):  # the traceback's start was cut away, or this is a mere stack
