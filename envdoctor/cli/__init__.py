@@ -46,9 +46,11 @@ def _run(argv: list[str]) -> int:
 
 
 def _complain(message: str, exit_code: int) -> int:
+    from envdoctor.cli.output import emit
+    from envdoctor.util.errors import InputError
     from envdoctor.util.secrets import redact
     from envdoctor.util.text import printable
 
-    with suppress(OSError):
-        print("envdoctor:", "\n".join(map(printable, redact(message).split("\n"))), file=sys.stderr, flush=True)
+    with suppress(InputError):
+        emit("envdoctor: " + "\n".join(map(printable, redact(message).split("\n"))) + "\n", None, sys.stderr)
     return exit_code
