@@ -6,8 +6,9 @@
 #SBATCH --gpus-per-node=8
 set -euo pipefail
 
-# With a name, the second step reuses the container that the first one made.
-container=(--container-image="${IMAGE:-./train.sqsh}" --container-name=train
+# With a name, the second step reuses the container that the first one made. Names outlive a job, and a container
+# that exists is used whatever the image, so each job has its own.
+container=(--container-image="${IMAGE:-./train.sqsh}" --container-name="train-$SLURM_JOB_ID"
     --container-mounts="$PWD:$PWD" --container-workdir="$PWD")
 MASTER_ADDR=$(scontrol show hostnames | head -n 1)
 export MASTER_ADDR MASTER_PORT=$((10000 + SLURM_JOB_ID % 10000))

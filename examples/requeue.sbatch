@@ -6,7 +6,7 @@
 #SBATCH --gpus-per-node=8
 set -euo pipefail
 
-container=(--container-image="${IMAGE:-./train.sqsh}" --container-name=train
+container=(--container-image="${IMAGE:-./train.sqsh}" --container-name="train-$SLURM_JOB_ID"
     --container-mounts="$PWD:$PWD" --container-workdir="$PWD")
 MASTER_ADDR=$(scontrol show hostnames | head -n 1)
 export MASTER_ADDR MASTER_PORT=$((10000 + SLURM_JOB_ID % 10000))

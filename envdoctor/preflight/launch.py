@@ -61,9 +61,8 @@ def find_launch(env: Env, hostname: str, in_shell: bool = False) -> Launch:
         master_addr=env.get("MASTER_ADDR", "").strip() or None,
         master_port=int(port) if re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65536 else None,
     )
-    if in_shell and "SLURM_PTY_PORT" in env:
-        return alone
-    readers = _torchrun, _mpirun, _srun, _kubeflow, _environment
+    interactive = in_shell and "SLURM_PTY_PORT" in env
+    readers = [_torchrun, _mpirun] + ([] if interactive else [_srun, _kubeflow, _environment])
     launch = next(filter(None, (read(env, alone) for read in readers)), alone)
     if launch.rank >= launch.tasks:
         raise InputError(f"The launcher's variables give rank {launch.rank} in a job of {launch.tasks} tasks.")
@@ -104,6 +103,8 @@ def _torchrun(env: Env, alone: Launch) -> Launch | None:
     if here * nodes == tasks and here:  # under --virtual-local-rank, LOCAL_RANK is 0 in every worker
         local_rank = rank % here
     hosts = expand(env.get("SLURM_STEP_NODELIST", ""))
+    # Each agent counts only its own workers' failures, so across nodes the store numbers the runs instead.
+    restart = ["TORCHELASTIC_RESTART_COUNT"] if nodes == 1 else []
     return replace(
         alone,
         launcher="torchrun",
@@ -112,7 +113,7 @@ def _torchrun(env: Env, alone: Launch) -> Launch | None:
         local_rank=local_rank,
         group=env.get("GROUP_RANK", alone.host),
         first=_addresses(alone.master_addr),
-        scope=_scope(env, "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT", "WORLD_SIZE"),
+        scope=_scope(env, "TORCHELASTIC_RUN_ID", *restart, "MASTER_PORT", "WORLD_SIZE"),
         hosts=tuple(hosts) if len(hosts) == nodes else (),
         tasks_by_host=(here,) * nodes if here * nodes == tasks else (),
         agent_store=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and alone.master_port is not None,
@@ -136,18 +137,24 @@ def _mpirun(env: Env, alone: Launch) -> Launch | None:
         tasks=tasks,
         local_rank=local_rank,
         first=(LOOPBACK,) if here == tasks else _addresses(*elsewhere),
-        scope=_scope(env, "PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "MASTER_PORT", names[1]),
+        # ssh does not carry the launching shell's variables to other nodes, so mpirun's own name for the job is first.
+        scope=env.get("PMIX_NAMESPACE") or _scope(env, "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "MASTER_PORT", names[1]),
         hosts=tuple(allocated) if len(allocated) * here == tasks else (),
         tasks_by_host=(here,) * len(allocated),
     )
 
 
 def _first_in_hostfile(env: Env) -> str | None:
-    """Kubeflow's MPI jobs mount the file in the workers too."""
+    """Where the workers can read it. Kubeflow's MPI operator mounts it in the launcher alone."""
     with suppress(InputError):
         text = read_text(Path(env.get("OMPI_MCA_orte_default_hostfile") or "/etc/mpi/hostfile"), 16 << 20)
         return next(iter(re.findall(r"^[ \t]*([\w.-]+)", text, re.MULTILINE)), None)
     return None
+
+
+def _spawned(env: Env) -> bool:
+    """By a launcher such as DeepSpeed's. LOCAL_RANK alone proves nothing: a hook of enroot sets it from Slurm's."""
+    return "LOCAL_RANK" in env and ("LOCAL_WORLD_SIZE" in env or "LOCAL_SIZE" in env)
 
 
 def _srun(env: Env, alone: Launch) -> Launch | None:
@@ -156,8 +163,7 @@ def _srun(env: Env, alone: Launch) -> Launch | None:
         return None
     tasks, hosts = _number(env, "SLURM_STEP_NUM_TASKS"), expand(env.get("SLURM_STEP_NODELIST", ""))
     local_rank = _number(env, "SLURM_LOCALID", 0)
-    spawned = "LOCAL_RANK" in env and ("LOCAL_WORLD_SIZE" in env or "LOCAL_SIZE" in env)
-    if spawned and _number(env, "WORLD_SIZE", 0) > tasks:  # by a launcher inside the step, such as DeepSpeed's
+    if _spawned(env) and _number(env, "WORLD_SIZE", 0) > tasks:
         return None
     host = as_name(env.get("SLURMD_NODENAME") or alone.host)
     return replace(
@@ -183,13 +189,16 @@ def _counts(text: str, most: int) -> tuple[int, ...]:
 
 def _kubeflow(env: Env, alone: Launch) -> Launch | None:
     """A pod before its torchrun. RANK counts pods there while WORLD_SIZE may count processes, so neither is read."""
-    if not env.get("PET_NODE_RANK") or not env.get("PET_NNODES", "").isdigit():
+    least, elastic, most = env.get("PET_NNODES", "").partition(":")
+    if not env.get("PET_NODE_RANK") or not least.isdigit():
         return None
+    if elastic and least != most:
+        raise InputError("An elastic job's size is not known in a pod. Run: torchrun --no-python envdoctor preflight")
     return replace(
         alone,
         launcher="kubeflow",
         rank=_number(env, "PET_NODE_RANK"),
-        tasks=_number(env, "PET_NNODES"),
+        tasks=_number({"PET_NNODES": least}, "PET_NNODES"),
         group=env["PET_NODE_RANK"],
         first=_addresses(env.get("PET_MASTER_ADDR"), alone.master_addr),
         scope=_scope(env, "PET_MASTER_PORT", "PET_NNODES"),
@@ -198,7 +207,7 @@ def _kubeflow(env: Env, alone: Launch) -> Launch | None:
 
 def _environment(env: Env, alone: Launch) -> Launch | None:
     """The variables of torch's env://. A batch script that exports them for its steps is still one process."""
-    in_batch_script = "SLURM_JOB_ID" in env and "SLURM_STEP_ID" not in env and "LOCAL_RANK" not in env
+    in_batch_script = "SLURM_JOB_ID" in env and "SLURM_STEP_ID" not in env and not _spawned(env)
     if not env.get("RANK") or not env.get("WORLD_SIZE") or in_batch_script:
         return None
     rank, local_rank = _number(env, "RANK"), _number(env, "LOCAL_RANK", 0)

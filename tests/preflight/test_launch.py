@@ -37,6 +37,8 @@ ALONE = "none", 0, 1, 0, ()
         (f"{OMPI} OMPI_MCA_orte_hnp_uri=9.0;tcp://10.0.0.1,10.1.0.1:4", ("mpirun", 5, 8, 1, ("10.0.0.1", "10.1.0.1"))),
         ("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1 MASTER_ADDR=a", ("mpirun", 1, 2, 0, ("a",))),
         (POD, ("kubeflow", 2, 4, 0, ("head",))),
+        (f"{POD} PET_NNODES=4:4", ("kubeflow", 2, 4, 0, ("head",))),
+        (f"{BATCH} RANK=0 LOCAL_RANK=0 WORLD_SIZE=8", ALONE),
         (f"{POD} {TORCHRUN}", ("torchrun", 13, 24, 5, ("head",))),
         (f"{STEP} RANK=9 LOCAL_RANK=1 LOCAL_SIZE=8 WORLD_SIZE=40 MASTER_ADDR=a", ("environment", 9, 40, 1, ("a",))),
     ],
@@ -90,3 +92,23 @@ def test_each_job_step_and_restart_meets_apart_and_never_on_master_port():
 
     assert len({one.prefix for one in meetings}) == len({one.ports[0] for one in meetings}) == 4
     assert usual not in Meeting(find_launch(variables(f"{STEP} MASTER_PORT={usual}"), "n3")).ports
+
+
+def test_torchrun_started_from_a_shell_in_a_step_is_a_job():
+    assert find_launch(variables(f"{STEP} SLURM_PTY_PORT=1 {TORCHRUN}"), "n3", in_shell=True).tasks == 24
+
+
+def test_an_elastic_pod_is_told_to_use_torchrun():
+    with pytest.raises(InputError, match="torchrun --no-python"):
+        find_launch(variables(f"{POD} PET_NNODES=2:4"), "n3")
+
+
+@pytest.mark.parametrize(
+    ("job", "one_node"),
+    [
+        (TORCHRUN, "TORCHELASTIC_RESTART_COUNT=1"),
+        (f"{OMPI} MASTER_ADDR=a PMIX_NAMESPACE=9", "SLURM_JOB_ID=7 MASTER_PORT=1"),
+    ],
+)
+def test_nodes_meet_though_only_one_has_a_variable(job, one_node):
+    assert find_launch(variables(job), "n1").scope == find_launch(variables(f"{job} {one_node}"), "n2").scope
