@@ -58,6 +58,14 @@ def _converter(strict: bool) -> "cattrs.Converter":
     return converter
 
 
+def _in_words(error: BaseException, kind: type | None) -> str:
+    from cattrs.v import format_exception
+
+    if isinstance(kind, type) and issubclass(kind, Enum) and not isinstance(error, KeyError):
+        return f"expected one of {', '.join(str(member.value) for member in kind)}"
+    return format_exception(error, kind)
+
+
 def structure(data: object, kind: type[T], origin: object, *, strict: bool = False) -> T:
     """Build a dataclass from plain data. With `strict`, for files that people write, an unknown key is an error."""
     import cattrs
@@ -65,7 +73,8 @@ def structure(data: object, kind: type[T], origin: object, *, strict: bool = Fal
     try:
         return _converter(strict).structure(data, kind)
     except Exception as error:
-        problems = "; ".join(cattrs.transform_error(error)[:3]).replace(" @ $.", " at ").replace(" @ $", "")
+        found = cattrs.transform_error(error, format_exception=_in_words)
+        problems = "; ".join(found[:3]).replace(" @ $.", " at ").replace(" @ $", "")
         raise InputError(f"{origin}: {problems}.") from error
 
 

@@ -147,7 +147,7 @@ def test_a_site_adds_signatures(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "reason"),
     [
-        ('"container"', '"disk"', "expected Category at category"),
+        ('"container"', '"disk"', "expected one of driver, gpu-hardware"),
         ('quota of {user} is spent"]', 'quota"]', "the summary quotes {user}"),
         ('scratch quota of {user} is spent"]', '{user}"]', "too few letters"),
         ("fix =", "fixx =", "fixx"),
