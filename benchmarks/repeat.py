@@ -28,12 +28,13 @@ def main(single_file: str | None = None, runs: str = "50") -> bool:
     answers: Counter[tuple[str, ...]] = Counter()
     left = 0
     with tempfile.TemporaryDirectory() as home:
-        for _ in range(int(runs)):
+        for number in range(1, int(runs) + 1):
             done = subprocess.run(check, env={**os.environ, "HOME": home, "TMPDIR": home}, capture_output=True)
             report = json.loads(done.stdout)
             odd = [one["id"] for one in report["findings"] if one["status"] in ("warn", "fail") or one["unfinished"]]
             answers[(report["verdict"], *odd)] += 1
             left += _processes_with(home)
+            print(number, report["verdict"], *odd, f"in {report['seconds']} s; processes left: {left}", flush=True)
         files = os.listdir(home)
     query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader"]
     print(f"answers: {dict(answers)}\nprocesses left: {left}\nfiles left: {files}")
