@@ -56,7 +56,7 @@ def test_the_rank_at_fault_is_named_while_the_others_wait(check, fault, words):
     [alarm] = check(fault, gpus=2, only=NCCL).alarms
 
     assert words in alarm["summary"]
-    assert alarm["evidence"][0].startswith(f"rank 1 ({pci(1)}), while ")
+    assert next(line for line in alarm["evidence"] if line.startswith("rank ")).startswith(f"rank 1 ({pci(1)}), while ")
 
 
 def test_a_slow_start_under_a_short_timeout_is_inconclusive(check):

@@ -16,7 +16,10 @@ pytestmark = [pytest.mark.rig, pytest.mark.usefixtures("cpu_torch")]
 
 LINKS = ["--only", "python.interpreter"]
 GPUS = ["--only", "gpu.context,settings.interface"]
-TRAIN = "import torch.distributed as d; d.init_process_group('gloo'); d.barrier(); print('trained')"
+TRAIN = (
+    "import os, torch.distributed as d; d.init_process_group('gloo'); d.barrier(); print('trained', flush=True);"
+    " d.destroy_process_group(); os._exit(0)"
+)
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "plm", "isolated", "-np", "2"]
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="mpirun is not installed")
 
