@@ -18,6 +18,8 @@ for step in range(4):
     dist.all_reduce(torch.ones(4))
     print(f"step {step} loss 0.5", flush=True)
 dist.barrier()
+dist.destroy_process_group()
+os._exit(0)
 """
 
 pytestmark = [pytest.mark.rig, pytest.mark.skipif(not PYTHON.exists(), reason="needs the CPU torch (make rig)")]

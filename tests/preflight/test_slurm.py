@@ -264,7 +264,8 @@ def sbatch(slurm, tmp_path):
         (tmp_path / "bin" / name).chmod(0o755)
     (tmp_path / "train.py").write_text(
         "import os, torch, torch.distributed as dist\ndist.init_process_group('gloo')\n"
-        "total = torch.ones(1)\ndist.all_reduce(total)\nprint('trained on', os.uname().nodename, int(total), flush=True)\n"
+        "total = torch.ones(1)\ndist.all_reduce(total)\n"
+        "print('trained on', os.uname().nodename, int(total), flush=True)\n"
         "dist.barrier()\ndist.destroy_process_group()\nos._exit(0)\n"  # gloo's threads can abort a usual exit
     )
 

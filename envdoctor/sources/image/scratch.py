@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from envdoctor.sources.reading import Window
 from envdoctor.util.errors import InputError
 
+MFD_CLOEXEC = 1
+
 
 class Scratch:
     """A file without a name, which nothing can leave behind. Where no temporary folder is writable, it is in memory."""
@@ -17,7 +19,7 @@ class Scratch:
             with tempfile.TemporaryFile() as file:
                 self._descriptor = os.dup(file.fileno())
         except OSError:
-            self._descriptor = os.memfd_create("envdoctor")
+            self._descriptor = _in_memory()
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self.size = 0
 
@@ -40,3 +42,13 @@ class Scratch:
                     raise InputError(f"Cannot write a temporary file: {error.strerror}. {advice}") from error
                 piece, self.size = piece[written:], self.size + written
         return self.contents.part(start, self.size - start)
+
+
+def _in_memory() -> int:
+    """Through libc, as conda's builds of Python lack os.memfd_create."""
+    import ctypes
+
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"envdoctor", MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
