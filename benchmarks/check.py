@@ -11,7 +11,9 @@ from benchmarks.measure import ENVDOCTOR, RIG, at_most, once, side_by_side
 
 def main(python: str = str(RIG / "cuda/bin/python"), single_file: str | None = None) -> bool:
     check = [*([sys.executable, single_file] if single_file else ENVDOCTOR), "check", "--python", python, "--level"]
-    static, pip = side_by_side(lambda: once([*check, "static"]), lambda: once([python, "-m", "pip", "check"], (0, 1)))
+    static, pip = side_by_side(
+        lambda: once([*check, "static"]), lambda: once([python, "-m", "pip", "check"], (0, 1)), rounds=15
+    )
     print(f"check --level static: {static}\npip check: {pip}")
     met = [
         at_most("static, beside pip check", static.seconds / pip.seconds, 1),

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from envdoctor.binary.blob import Blob
@@ -18,7 +19,7 @@ PT_LOAD, PT_DYNAMIC, PT_NOTE = 1, 2, 4
 DT_NEEDED, DT_HASH, DT_STRTAB, DT_SYMTAB, DT_STRSZ, DT_SONAME, DT_RPATH, DT_RUNPATH = 1, 4, 5, 6, 10, 14, 15, 29
 DT_GNU_HASH, DT_FLAGS_1, DT_VERDEF, DT_VERNEED = 0x6FFFFEF5, 0x6FFFFFFB, 0x6FFFFFFC, 0x6FFFFFFE
 DT_PLTRELSZ, DT_RELA, DT_RELASZ, DT_JMPREL, DT_FLAGS, DT_RELACOUNT = 2, 7, 8, 23, 30, 0x6FFFFFF9
-STB_LOCAL, STB_GLOBAL = 0, 1
+BINDING, SECTION_AND_BINDING, UNDEFINED_GLOBAL = 0xF0, 0xFFFF00F0, 0x10
 VER_FLG_WEAK = 2
 SYMBOL = struct.Struct("<IBBHQQ")
 
@@ -201,20 +202,21 @@ class ElfFile:
         return used
 
     def symbols(self) -> Symbols:
-        table, names = self._symbol_tables()
-        relocated = self._relocated()
-        imported, exported = [], []
-        room = 8 * len(names) + NAME_LIMIT  # names may share their ends, but not without bound
-        for number, (at, info, section) in enumerate(struct.iter_unpack("<IBxH16x", table)):
-            end = names.find(0, at)
-            room -= end - at
-            if end < 0 or room < 0:
-                raise BadElf("has a name without an end")
-            if section and info >> 4 != STB_LOCAL:
-                exported.append(names[at:end])
-            elif not section and info >> 4 == STB_GLOBAL and number in relocated:
-                imported.append(names[at:end])
-        return Symbols(tuple(imported), tuple(exported))
+        table, strings = self._symbol_tables()
+        words = memoryview(table).cast("I")  # of each entry's six: where its name starts, then binding and section
+        starts, kinds = words[0::6].tolist(), words[1::6].tolist()
+        ends = list(map(strings.find, repeat(0), starts, map(NAME_LIMIT.__add__, starts)))
+        if -1 in ends or sum(ends) - sum(starts) > 8 * len(
+            strings
+        ):  # names may share their ends, but not without bound
+            raise BadElf("has a name without an end")
+        used = sorted(number for number in self._relocated() if number < len(kinds))
+        return Symbols(
+            tuple(strings[starts[n] : ends[n]] for n in used if kinds[n] & SECTION_AND_BINDING == UNDEFINED_GLOBAL),
+            tuple(
+                [strings[a:b] for a, b, kind in zip(starts, ends, kinds, strict=True) if kind >> 16 and kind & BINDING]
+            ),
+        )
 
     def contents(self, name: str, most: int) -> bytes | None:
         """The first bytes of a defined symbol: a constant's value, or a function's code."""

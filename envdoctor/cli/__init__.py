@@ -18,7 +18,10 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, lambda number, frame: sys.exit(128 + number))
-    sys.exit(_run(list(sys.argv[1:] if argv is None else argv)))
+    try:
+        sys.exit(_run(list(sys.argv[1:] if argv is None else argv)))
+    finally:
+        gc.freeze()  # spares the last collection, of everything
 
 
 def _run(argv: list[str]) -> int:
