@@ -133,6 +133,7 @@ def test_the_single_file_as_nobody_on_a_read_only_root(single_file, patient, pla
     open_patient.python.unlink()
     open_patient.python.symlink_to("/usr/bin/python3")
     tag = run("/usr/bin/python3", "-c", "import sys; print('python%d.%d' % sys.version_info[:2], end='')")
+    next(open_patient.site.glob("torch/_C.*.so")).rename(open_patient.site / "torch/_C.so")  # for any Python
     old = open_patient.site.parent
     shutil.move(old, old.with_name(tag))
     open_patient.nccl = Path(str(open_patient.nccl).replace(old.name, tag))
@@ -145,7 +146,7 @@ def test_the_single_file_as_nobody_on_a_read_only_root(single_file, patient, pla
 
 def test_the_readmes_first_command(clone):
     done = subprocess.run(
-        ["make", "--no-print-directory", "check", f"PYTHON={sys.executable}", "VENV=.venv"],
+        ["make", "--no-print-directory", "check", "ARGS=", f"PYTHON={sys.executable}", "VENV=.venv"],
         cwd=clone,
         capture_output=True,
         text=True,
